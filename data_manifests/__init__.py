@@ -1,0 +1,1 @@
+"""One TOML manifest for each dataset that vqa-pipe knows by name."""

@@ -1,0 +1,28 @@
+"""The Python interface. Its names load on first use, so that importing the package costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vqa_pipe.pipeline.errors import InputError as InputError
+    from vqa_pipe.pipeline.errors import Stopped as Stopped
+    from vqa_pipe.pipeline.run.download import download as download
+    from vqa_pipe.pipeline.run.extract import extract as extract
+    from vqa_pipe.pipeline.store.reader import open_store as open_store
+    from vqa_pipe.pipeline.store.verify import verify as verify
+
+_MODULES = {
+    "InputError": "errors",
+    "Stopped": "errors",
+    "download": "run.download",
+    "extract": "run.extract",
+    "open_store": "store.reader",
+    "verify": "store.verify",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,33 @@
+"""A clip's cues from a subtitle file or track, with an account of what was left out."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+
+from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Cue
+from vqa_pipe.pipeline.text.encoding import read_text_file
+from vqa_pipe.pipeline.text.subtitles import Subtitles, parse_subtitles
+
+log = logging.getLogger(__name__)
+_BLOCKS_NAMED = 20  # for each file; the rest are only counted
+
+
+def read_cues(path: Path, manifest: Manifest, notes: Counter[str], whole_milliseconds: bool = False) -> tuple[Cue, ...]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    if path.stat().st_size > limits.SUBTITLE_BYTES:
+        raise InputError(f"{path} is larger than the limit for subtitles, {limits.SUBTITLE_BYTES // 2**20} MiB")
+    text = read_text_file(path, manifest.encodings, manifest.subtitle_encoding)
+    return usable_cues(parse_subtitles(text, str(path), whole_milliseconds), notes)
+
+
+def usable_cues(subtitles: Subtitles, notes: Counter[str]) -> tuple[Cue, ...]:
+    for message in subtitles.unreadable[:_BLOCKS_NAMED]:
+        log.warning("%s; left out", message)
+    cues = tuple(cue for cue in subtitles.cues if cue.text)
+    notes["subtitle blocks that could not be read"] += len(subtitles.unreadable)
+    notes["cues with no text, left out"] += len(subtitles.cues) - len(cues)
+    return cues

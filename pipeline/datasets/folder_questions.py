@@ -1,0 +1,132 @@
+"""A user's own `questions.csv` or `questions.jsonl`."""
+
+import os
+import posixpath
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from vqa_pipe.pipeline.datasets.answers import option_indices
+from vqa_pipe.pipeline.datasets.layout import Listing, folded, inside_root, require
+from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, as_integer, read_json, read_table
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Question, Split
+
+_NAMES = ("questions.csv", "questions.tsv", "questions.jsonl", "questions.json")
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_OPTION = re.compile(r"a([0-9]{1,3})")
+_MISNAMED_OPTION = re.compile(r"(?:a_|answer_?|option_?|choice_?)[0-9]+|(?:option|choice)_?[a-z]|choices")
+
+
+def find_questions(root: Path, manifest: Manifest) -> Path | None:
+    if manifest.layout.questions:
+        return require(root, manifest.layout.questions)
+    found = list(filter(None, map(Listing(root).get, _NAMES)))
+    if len(found) > 1:
+        raise InputError(f"{root} has both {found[0]} and {found[1]}: keep one")
+    if not found:
+        for name in _NAMES:
+            if any(path.parent.name != "__MACOSX" for path in root.glob(f"*/{name}")):
+                require(root, name)
+    return root / found[0] if found else None
+
+
+def read_questions(path: Path, top: Path, videos: list[str], manifest: Manifest, notes: Counter[str]) -> list[Question]:
+    if path.suffix.lower() in (".json", ".jsonl"):
+        rows = list(read_json(path, manifest.encodings))
+    else:
+        rows = list(read_table(path, ("video", "question", "answer"), manifest.encodings))
+    finder, unique, asked = _VideoFinder(top, videos), UniqueIds(), Counter[str]()
+    questions = []
+    for row in rows:
+        video, options = finder.find(row), _options(row)
+        asked[video] += 1
+        split = row.text("split", required=False).lower()
+        if split and split not in _SPLITS:
+            raise row.error(f"`split` is {split!r}, but must be train, val or test")
+        questions.append(
+            Question(
+                id=unique(row, row.text("id", required=False) or f"{video}#{asked[video]}"),
+                clips=(video,),
+                text=row.text("question"),
+                options=options,
+                answer=row.text("answer", required=_SPLITS.get(split) != "test") or None,
+                split=_SPLITS.get(split) or manifest.split.of(video),
+                task=row.text("task", required=False) or ("choice" if options else ""),
+                type=row.text("type", required=False) or None,
+                origin="questions",
+            )
+        )
+    return _typed_answers(rows, _one_split_per_video(rows, questions), manifest, notes)
+
+
+class _VideoFinder:
+    """The clip that a row names: exactly, or else in another letter case or without its extension."""
+
+    def __init__(self, top: Path, videos: list[str]) -> None:
+        self._top, self._videos = os.path.abspath(top) + "/", set(videos)
+        self._loosely = defaultdict(list)
+        for video in videos:
+            for name in {folded(video), folded(posixpath.splitext(video)[0])}:
+                self._loosely[name].append(video)
+
+    def find(self, row: Row) -> str:
+        name = inside_root(row, row.name("video").removeprefix(self._top))
+        matches = [name] if name in self._videos else self._loosely.get(folded(name), [name])
+        if len(matches) > 1:
+            raise row.error(f"`video` {name} could be {' or '.join(matches[:2])}: give its whole name")
+        return matches[0]
+
+
+def _options(row: Row) -> tuple[str, ...]:
+    columns = dict(sorted((int(match[1]), name) for name in row.cells if (match := _OPTION.fullmatch(name))))
+    if not columns and (misnamed := next(filter(_MISNAMED_OPTION.fullmatch, row.cells), None)):
+        raise row.error(f"`{misnamed}` looks like an option: name the options a0, a1, and so on")
+    if columns and (min(columns) > 1 or max(columns) - min(columns) >= len(columns)):
+        raise row.error(f"the options are {', '.join(columns.values())}, but must be numbered a0, a1, ... with no gap")
+    options = [row.text(name, required=False) for name in columns.values()] or list(row.texts("options"))
+    while options and not options[-1]:
+        options.pop()
+    if "" in options or len(options) == 1:
+        raise row.error("a question with options needs two or more, with no empty one between them")
+    return tuple(options)
+
+
+def _one_split_per_video(rows: list[Row], questions: list[Question]) -> list[Question]:
+    """A row with no split follows the other rows of its video, so that the fixed split cannot cause a leak."""
+    given = [bool(row.text("split", required=False)) for row in rows]
+    splits = {question.clips: question.split for question, named in zip(questions, given, strict=True) if named}
+    return [
+        question if named else replace(question, split=splits.get(question.clips, question.split))
+        for question, named in zip(questions, given, strict=True)
+    ]
+
+
+def _typed_answers(
+    rows: list[Row], questions: list[Question], manifest: Manifest, notes: Counter[str]
+) -> list[Question]:
+    """Answers as option indices, as counts where all of a task's open answers are whole numbers, or else as words."""
+    choices = [(row, q.options) for row, q in zip(rows, questions, strict=True) if q.options and q.answer is not None]
+    indices = iter(option_indices(choices, manifest.answers, notes))
+    worded = {q.task for q in questions if not q.options and q.answer is not None and _count(str(q.answer)) is None}
+    typed = []
+    for question in questions:
+        answer, task = question.answer, question.task or ("word" if "" in worded else "count")
+        if answer is not None and question.options:
+            answer = next(indices)
+        elif answer is not None and question.task not in worded:
+            answer = _count(str(answer))
+        typed.append(replace(question, answer=answer, task=task))
+    return typed
+
+
+def _count(text: str) -> int | None:
+    """`7` and `7.0` are counts; `007` and `1,000` are words."""
+    return as_integer(text) if re.fullmatch(r"(0|[1-9][0-9]{0,8})([.,]00?)?", text) else None

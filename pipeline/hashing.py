@@ -1,0 +1,50 @@
+"""Fingerprints of values and of files."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+
+import msgspec
+import xxhash
+
+
+def fingerprint(*values: object) -> str:
+    """A 64-bit hash of anything that JSON can hold."""
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(values))
+
+
+def _files(path: str) -> list[tuple[str, os.stat_result]]:
+    """A file, or the files in a folder of frames, each with its status."""
+    status = os.stat(path)
+    if not stat.S_ISDIR(status.st_mode):
+        return [(path, status)]
+    with os.scandir(path) as entries:
+        return sorted((entry.path, entry.stat()) for entry in entries if entry.is_file() and entry.name[0] != ".")
+
+
+def _name_inside(path: str, file: str) -> bytes:
+    return os.fsencode(file[len(path) :])
+
+
+def stamp(paths: Iterable[str]) -> str:
+    """Changes whenever a file's size or time does, and reads no content."""
+    return fingerprint(
+        [
+            (_name_inside(path, file), status.st_size, status.st_mtime_ns)
+            for path in paths
+            for file, status in _files(path)
+        ]
+    )
+
+
+def content_hash(paths: Iterable[str], beat: Callable[[], None] = lambda: None) -> str:
+    """The same for a copy of the files, wherever it lies. `beat` is called as the reading goes on."""
+    digest = xxhash.xxh3_64()
+    for path in paths:
+        for file, status in _files(path):
+            digest.update(msgspec.json.encode((_name_inside(path, file), status.st_size)))
+            with open(file, "rb", buffering=0) as stream:
+                while block := stream.read(2**20):
+                    digest.update(block)
+                    beat()
+    return digest.hexdigest()

@@ -1,0 +1,7 @@
+"""Sizes past which input is refused. Each lies well above real data: 8K pictures, a four-hour film."""
+
+FRAME_PIXELS = 8192 * 8192
+FRAMES_PER_FILE = 2_000_000
+SLOTS_PER_CLIP = 50_000
+SENTENCE_CHARACTERS = 10_000
+SUBTITLE_BYTES = 32 * 2**20

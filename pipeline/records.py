@@ -1,0 +1,100 @@
+"""The plain records that pass between stages."""
+
+from collections import Counter
+from typing import Literal
+
+from msgspec import Struct, field
+
+Sampling = Literal["midpoints", "uniform"]
+Split = Literal["train", "val", "test"]
+Precision = Literal["auto", "fp32"]
+Decoder = Literal["pyav", "decord"]
+
+
+class Cue(Struct, frozen=True, gc=False):
+    """A caption and when it is shown, in the clip's own time."""
+
+    start_seconds: float
+    end_seconds: float
+    text: str
+    frame_index: int | None = None  # the midpoint's frame, where the dataset's own table gives it
+
+    @property
+    def midpoint_seconds(self) -> float:
+        return (self.start_seconds + self.end_seconds) / 2
+
+
+class Clip(Struct, frozen=True, gc=False):
+    """A clip as the dataset describes it, before any video is opened."""
+
+    id: str
+    sources: tuple[str, ...]  # files or folders of frames under the root, in playing order
+    cues: tuple[Cue, ...] | None = None  # by start time; None where no subtitles were found
+    scene_captions: tuple[str, ...] | None = None  # in place of cues: one caption for each source
+    frame_count: int | None = None  # the number of frames that the cues' frame indices assume
+    frames_fps: float | None = None  # the rate of a folder of frames
+    problem: str | None = None  # why it cannot be extracted
+    missing: bool = False  # the problem is that a file is not there
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        """The caption of each slot under midpoint sampling, if the video outlasts its cues."""
+        return self.scene_captions or tuple(cue.text for cue in self.cues or ()) or ("",)
+
+
+class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    id: str
+    clips: tuple[str, ...]  # the story is these clips, joined in order
+    text: str
+    options: tuple[str, ...] = ()
+    answer: int | str | None = None  # an option's index from 0, a count, or a word; None if unlabelled
+    split: Split
+    task: str
+    type: str | None = None
+    origin: str = ""  # the annotation file that it came from
+    video_key: str | None = None  # the dataset's own number for the clip
+
+
+class Dataset(Struct):
+    """What a reader found on disk."""
+
+    clips: list[Clip] = []
+    questions: list[Question] = []
+    notes: Counter[str] = field(default_factory=Counter)  # what was left out or assumed, and how often
+
+
+class Preprocess(Struct, frozen=True):
+    """A backbone's published way from a picture to its input."""
+
+    resize: int  # the short side, in pixels
+    crop: int
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    squash: bool = False  # resize both sides, whatever their ratio
+
+
+class FrameSettings(Struct, frozen=True, kw_only=True):
+    """All that decides a store's features. Device and decoder do not."""
+
+    sampling: Sampling
+    frames: int | None  # steps for each clip under uniform sampling
+    backbone: str
+    weights_sha256: str
+    weights_file: str | None  # its name, if the weights were not the published ones
+    preprocess: Preprocess
+    precision: Precision
+    width: int
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.precision == "fp32" else "float16"
+
+
+class Slots(Struct, frozen=True):
+    """Which frame each row of a clip's features is."""
+
+    files: tuple[str, ...]
+    file_indices: tuple[int, ...]
+    frame_indices: tuple[int, ...]
+    times: tuple[float | None, ...]  # seconds in its file; None for a folder of frames with no rate

@@ -1,0 +1,1 @@
+"""The stage graph, and where its tasks run."""

@@ -1,0 +1,100 @@
+"""The text stages: tokenise, flag, and look up word vectors. Their output depends on nothing but their input."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.hashing import fingerprint
+from vqa_pipe.pipeline.records import Dataset, Question
+from vqa_pipe.pipeline.run.stages import stage_fingerprint
+from vqa_pipe.pipeline.store.format import Done, TextRoot
+from vqa_pipe.pipeline.store.reader import Damaged, Store
+from vqa_pipe.pipeline.store.text import Text, read_corpus, read_vectors
+from vqa_pipe.pipeline.text import vectors as word_vectors
+from vqa_pipe.pipeline.text.corpus import Corpus, build_corpus
+from vqa_pipe.pipeline.text.flags import PRONOUNS
+from vqa_pipe.pipeline.text.tokens import tokenizer_name
+
+
+@dataclass
+class TextWork:
+    """The text that a store should hold, with whatever part of it the store holds already."""
+
+    manifest: Manifest
+    questions: list[Question]
+    captions: dict[str, tuple[str, ...]]
+    old: TextRoot | None
+
+    def __post_init__(self) -> None:
+        self.settings = {
+            "dataset": self.manifest.name,
+            "tokenizer": tokenizer_name(),
+            "sentences": fingerprint(self.questions, self.captions),
+            "pronouns": sorted(PRONOUNS),
+            "word_vectors": word_vectors.identify(self.manifest.word_vectors),
+        }
+        self.tokens_group = f"tokens-{stage_fingerprint('flag', self.settings)}"
+        self.vectors_group = f"vectors-{stage_fingerprint('vectors', self.settings)}"
+        self.corpus: Corpus | None = None
+        self.vectors: np.ndarray | None = None
+        self.has_vectors = False
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.corpus and self.has_vectors and self.old and self.old.training == self.manifest.training)
+
+    def compute(self) -> Text:
+        corpus = self.corpus or build_corpus(self.questions, self.captions)
+        vectors = (
+            self.vectors if self.has_vectors else word_vectors.look_up(self.manifest.word_vectors, corpus.vocabulary)
+        )
+        summary = {key: self.settings[key] for key in ("tokenizer", "word_vectors")} | _counts(corpus, vectors)
+        return Text(corpus, vectors, TextRoot(self.tokens_group, self.vectors_group, summary, self.manifest.training))
+
+
+def plan_text(
+    manifest: Manifest, dataset: Dataset, store: Store | None, entries: Mapping[str, Done], overwrite: bool
+) -> TextWork:
+    """Captions come from `entries` where a clip is stored, so that they always belong to its rows."""
+    old = store.text_root if store else None
+    corpus = None
+    if store and old:
+        with suppress(Damaged):
+            corpus = read_corpus(store.files, old)
+    captions = {}
+    if manifest.sampling == "midpoints":
+        captions = {clip.id: clip.captions for clip in dataset.clips if not clip.problem}
+        captions = dict(sorted((captions | {clip: entry.captions for clip, entry in entries.items()}).items()))
+    kept = _questions_of_missing_files(corpus.questions, dataset, entries) if corpus and not overwrite else []
+    work = TextWork(manifest, dataset.questions + kept, captions, old)
+    if old and old.tokens == work.tokens_group:
+        work.corpus = corpus
+    if store and old and old.vectors == work.vectors_group:
+        with suppress(Damaged):
+            work.vectors, work.has_vectors = read_vectors(store.files, old), True
+    return work
+
+
+def _questions_of_missing_files(old: list[Question], dataset: Dataset, entries: Mapping[str, Done]) -> list[Question]:
+    """A table that has gone, or a wrong root, deletes no question."""
+    ids, origins = {q.id for q in dataset.questions}, {q.origin for q in dataset.questions}
+    unseen = entries.keys() - {clip.id for clip in dataset.clips}
+    return [q for q in old if q.id not in ids and (q.origin not in origins or not unseen.isdisjoint(q.clips))]
+
+
+def _counts(corpus: Corpus, vectors: np.ndarray | None) -> dict[str, Any]:
+    tasks: dict[str, dict[str, int]] = {}
+    for (task, split), count in sorted(Counter((q.task, q.split) for q in corpus.questions).items()):
+        tasks.setdefault(task, {})[split] = count
+    counts = {"questions": len(corpus.questions), "tasks": tasks, "vocabulary": len(corpus.vocabulary)}
+    if vectors is None:
+        return counts
+    found = ~np.isnan(vectors[:, 0])
+    used = np.concatenate([corpus.question_sentences.values, corpus.clip_sentences.values])
+    coverage = {"words": float(found.mean()), "tokens": float(found[corpus.sentences.take(used).values].mean())}
+    return counts | {"vector_width": vectors.shape[1], "coverage": coverage}

@@ -1,0 +1,1 @@
+"""The Zarr layout; no other package knows it."""

@@ -1,0 +1,79 @@
+"""What a store's metadata holds. docs/store.md describes the layout."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from vqa_pipe.pipeline.records import FrameSettings, Slots
+
+FORMAT = "vqa-pipe"
+FORMAT_VERSION = 1
+SHARD = "c.0.0"  # a part's one data file
+TEXT = "text"
+
+T = TypeVar("T")
+
+
+class Node(Struct, Generic[T]):
+    """A `zarr.json`, as far as we read it."""
+
+    attributes: T
+
+
+class Root(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    dataset: str
+    settings: FrameSettings | None = None  # None until frames are extracted
+    parts: str | None = None  # the group of parts made with these settings
+
+
+class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_defaults=True):
+    """A complete clip: where its rows are, and what they were made from."""
+
+    part: str
+    start: int
+    stop: int
+    checksum: str
+    plan: str  # fingerprint of its sources' names and its cue times
+    stamp: str  # of its sources' sizes and times
+    content: str  # of their bytes
+    slots: msgspec.Raw  # `Slots`, parsed only when the clip is read
+    captions: tuple[str, ...] = ()
+
+
+class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status"):
+    reason: str
+
+
+class Record(Struct):
+    """A part's attributes. Of several entries for one clip, the one in the last part by name holds."""
+
+    clips: dict[str, Done | Failed]
+    rows: int = 0
+    chunk_rows: int = 1
+    shard_bytes: int = 0
+    made_with: dict[str, str] = {}
+
+
+class TextRoot(Struct, frozen=True):
+    """The attributes of `text/`: which of its groups are current."""
+
+    tokens: str
+    vectors: str
+    summary: dict[str, Any]
+    training: dict[str, Any]
+
+
+def group_metadata(attributes: object) -> bytes:
+    node = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    return msgspec.json.format(msgspec.json.encode(node))
+
+
+def checksum(features: np.ndarray, slots: Slots) -> str:
+    digest = xxhash.xxh3_64(features.data)
+    digest.update(msgspec.json.encode(slots))
+    return digest.hexdigest()

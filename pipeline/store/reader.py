@@ -1,0 +1,237 @@
+"""Reading a store."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.records import FrameSettings, Question, Slots
+from vqa_pipe.pipeline.store.files import METADATA, Files, files_at
+from vqa_pipe.pipeline.store.format import (
+    FORMAT,
+    FORMAT_VERSION,
+    SHARD,
+    TEXT,
+    Done,
+    Failed,
+    Node,
+    Record,
+    Root,
+    TextRoot,
+    checksum,
+)
+
+if TYPE_CHECKING:
+    from vqa_pipe.pipeline.store.text import Text
+
+_decode_record = msgspec.json.Decoder(Node[Record]).decode
+_decode_slots = msgspec.json.Decoder(Slots).decode
+_CRC_BYTES = 4
+
+
+class Damaged(InputError):
+    """Stored data is not as it was written."""
+
+
+@dataclass(frozen=True)
+class StoredClip:
+    id: str
+    features: np.ndarray  # [slots, width]
+    frame_indices: np.ndarray  # int64 [slots]: each row's frame in its source, from 0
+    times: np.ndarray  # float64 [slots]: that frame's time in its source, in seconds
+    sources: list[str]  # each row's file, under the dataset's root
+    captions: list[str]  # one for each slot under midpoint sampling, otherwise none
+
+
+def open_store(path: str | os.PathLike[str]) -> "Store":
+    """Open the store in a folder or at an fsspec URL, as it is at this moment."""
+    files = files_at(path)
+    root = read_root(files)
+    if root is None:
+        raise InputError(f"{path}: there is no store here; `vqa-pipe extract` makes one")
+    return Store(files, root)
+
+
+def read_root(files: Files) -> Root | None:
+    """A store's description; None where nothing is yet. Anything that is not a store is an error."""
+    not_a_store = InputError(f"{files.url} is not a vqa-pipe store, and is left as it is: name another path")
+    try:
+        if not files.children():
+            return None
+        attributes = msgspec.json.decode(files.read(METADATA), type=Node[dict[str, Any]]).attributes
+        if attributes.get("format") != FORMAT:
+            raise not_a_store
+        if attributes.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{files.url} has format version {attributes.get('format_version')}: upgrade vqa-pipe")
+        return msgspec.convert(attributes, Root)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        raise not_a_store from None
+    except OSError as error:
+        raise InputError(f"{files.url}: {cause(error)}") from None
+
+
+class Store:
+    """The clips and text of a store. It lists only clips that are complete, and checks each as it is read."""
+
+    def __init__(self, files: Files, root: Root) -> None:
+        self.files, self.root = files, root
+        self.url, self.dataset = files.url, root.dataset
+        self.entries: dict[str, Done] = {}
+        self.failures: dict[str, str] = {}  # clip id -> reason
+        self.records: dict[str, Record] = {}
+        self.unreadable_parts: list[str] = []
+        self.lost: dict[str, str] = {}  # the failures whose rows were written, and have gone
+        self._chunk_offsets: dict[str, np.ndarray] = {}
+        if root.parts:
+            self._index(root.parts)
+
+    def _index(self, group: str) -> None:
+        sizes = self.files.sizes(group)
+        parts = sorted(name.partition("/")[0] for name in sizes if name.endswith(f"/{METADATA}"))
+        latest: dict[str, Done | Failed] = {}
+        for part, data in zip(
+            parts, self.files.read_all([f"{group}/{part}/{METADATA}" for part in parts]), strict=True
+        ):
+            try:
+                self.records[part] = _decode_record(data).attributes
+                latest |= self.records[part].clips
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self.unreadable_parts.append(part)
+        if self.files.publishes_atomically:  # elsewhere, a shard with no record may be on its way
+            shards = {name.partition("/")[0] for name in sizes if name.endswith(SHARD)}
+            self.unreadable_parts += sorted(shards.difference(parts))
+        whole = {part for part, record in self.records.items() if sizes.get(f"{part}/{SHARD}") == record.shard_bytes}
+        for clip_id, entry in sorted(latest.items()):
+            if isinstance(entry, Failed):
+                self.failures[clip_id] = entry.reason
+            elif entry.part in whole:
+                self.entries[clip_id] = entry
+            else:
+                self.failures[clip_id] = self.lost[clip_id] = f"{group}/{entry.part}/{SHARD} is missing or cut short"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_store, (self.url,)
+
+    def __repr__(self) -> str:
+        return f"<Store {self.url}: {self.dataset}, {len(self.entries)} clips>"
+
+    @property
+    def settings(self) -> FrameSettings:
+        if self.root.settings is None:
+            raise InputError(f"{self.url} holds no frames: run `vqa-pipe extract` without --stages")
+        return self.root.settings
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two stores whose features were made in the same way."""
+        return (self.root.parts or "").removeprefix("parts-")
+
+    @cached_property
+    def clip_ids(self) -> list[str]:
+        return list(self.entries)
+
+    def slots(self, clip_id: str) -> int:
+        entry = self._entry(clip_id)
+        return entry.stop - entry.start
+
+    def clip(self, clip_id: str) -> StoredClip:
+        entry = self._entry(clip_id)
+        try:
+            slots, features = _decode_slots(entry.slots), self._rows(entry)
+            if checksum(features, slots) != entry.checksum:
+                raise ValueError("wrong checksum")
+        except (FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):
+            raise Damaged(
+                f"{self.url}: clip {clip_id} is damaged in part {entry.part}; run `vqa-pipe verify`, then `extract`"
+            ) from None
+        sources = [slots.files[index] for index in slots.file_indices]
+        times = np.array(slots.times, np.float64)
+        return StoredClip(clip_id, features, np.array(slots.frame_indices), times, sources, list(entry.captions))
+
+    def _entry(self, clip_id: str) -> Done:
+        if clip_id in self.failures:
+            raise KeyError(f"clip {clip_id} failed: {self.failures[clip_id]}")
+        if clip_id not in self.entries:
+            raise KeyError(f"{self.url} has no clip {clip_id}")
+        return self.entries[clip_id]
+
+    def _rows(self, entry: Done) -> np.ndarray:
+        """One range read, several times faster than Zarr's general reader."""
+        record, settings = self.records[entry.part], self.settings
+        shard = f"{self.root.parts}/{entry.part}/{SHARD}"
+        if entry.part not in self._chunk_offsets:
+            # A shard ends with an (offset, length) pair for each chunk, and their CRC.
+            index_stop = record.shard_bytes - _CRC_BYTES
+            index = self.files.read(shard, index_stop - 16 * -(-record.rows // record.chunk_rows), index_stop)
+            self._chunk_offsets[entry.part] = np.frombuffer(index, "<u8")[::2]
+        first, skipped = divmod(entry.start, record.chunk_rows)
+        offsets = self._chunk_offsets[entry.part][first : -(-entry.stop // record.chunk_rows)].tolist()
+        dtype, values = np.dtype(settings.dtype), record.chunk_rows * settings.width
+        start, stop = min(offsets), max(offsets) + values * dtype.itemsize
+        if stop > record.shard_bytes:
+            raise ValueError("the index points past the end")
+        data = self.files.read(shard, start, stop)
+        rows = np.concatenate([np.frombuffer(data, dtype, values, offset - start) for offset in offsets])
+        return rows.reshape(-1, settings.width)[skipped : skipped + entry.stop - entry.start]
+
+    @cached_property
+    def text_root(self) -> TextRoot | None:
+        try:
+            return msgspec.json.decode(self.files.read(f"{TEXT}/{METADATA}"), type=Node[TextRoot | None]).attributes
+        except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+            return None
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The `[training]` table of the manifest that the store was made from."""
+        return self.text_root.training if self.text_root else {}
+
+    @cached_property
+    def stored_text(self) -> "Text":
+        """The text as last written, which may be older than the clips."""
+        from vqa_pipe.pipeline.store.text import read_text
+
+        if self.text_root is None:
+            raise InputError(f"{self.url} holds no text: run `vqa-pipe extract` without --stages")
+        return read_text(self.files, self.text_root)
+
+    def text(self) -> "Text":
+        """Tokens, flags and word vectors, which are known to belong to the stored clips."""
+        for clip_id, entry in self.entries.items():
+            if entry.captions and not self.stored_text.has_captions(clip_id, entry.captions):
+                raise InputError(f"{self.url}: the text is older than clip {clip_id}; run `vqa-pipe extract` again")
+        return self.stored_text
+
+    def questions(self, include_missing: bool = False) -> list[Question]:
+        """The questions whose clips are all complete; all with `include_missing`, or in a store of text alone."""
+        if self.text_root is None:
+            return []
+        questions = self.stored_text.questions
+        if include_missing or self.root.settings is None:
+            return list(questions)
+        return [question for question in questions if all(clip in self.entries for clip in question.clips)]
+
+    def info(self) -> dict[str, Any]:
+        """What the store holds and how it was made, from its metadata alone."""
+        made_with = defaultdict(set)
+        for part in {entry.part for entry in self.entries.values()}:
+            for key, value in self.records[part].made_with.items():
+                made_with[key].add(value)
+        return {
+            "store": self.url,
+            "format_version": self.root.format_version,
+            "dataset": self.dataset,
+            "clips": len(self.entries),
+            "slots": sum(entry.stop - entry.start for entry in self.entries.values()),
+            "feature_bytes": sum(record.shard_bytes for record in self.records.values()),
+            "parts": len(self.records),
+            "failed": [{"clip": clip, "reason": reason} for clip, reason in self.failures.items()],
+            "settings": msgspec.to_builtins(self.root.settings),
+            "made_with": {key: sorted(values) for key, values in made_with.items()},
+            "text": self.text_root.summary if self.text_root else None,
+        }

@@ -1,0 +1,135 @@
+"""The text of a store: a group of tokens and flags, and a group of word vectors."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from vqa_pipe.pipeline.hashing import fingerprint
+from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.store.arrays import decode_group, encode_group
+from vqa_pipe.pipeline.store.files import METADATA, Files
+from vqa_pipe.pipeline.store.format import TEXT, TextRoot, group_metadata
+from vqa_pipe.pipeline.store.reader import Damaged
+from vqa_pipe.pipeline.store.writer import writing
+from vqa_pipe.pipeline.text.corpus import Corpus
+from vqa_pipe.pipeline.text.ragged import Ragged
+
+_RAGGED = ("sentences", "question_sentences", "clip_sentences", "match_flags")
+_JSON = {"vocabulary": list[str], "questions": list[Question], "clips": dict[str, str]}
+_BITS = np.unpackbits(np.arange(32, dtype=np.uint8)[:, None], axis=1, count=5, bitorder="little")
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray  # int32 [words], into the vocabulary
+    flags: np.ndarray  # uint8 [words, 5]: capital, numeric, pronoun, unigram match, bigram match
+
+
+@dataclass
+class Text:
+    """Whole sentences, never cut to a length."""
+
+    corpus: Corpus
+    vectors: np.ndarray | None  # float32 [vocabulary, width], NaN where a word has none
+    root: TextRoot
+
+    def __post_init__(self) -> None:
+        self.vocabulary, self.questions = self.corpus.vocabulary, self.corpus.questions
+        self.fingerprint = self.root.vectors.removeprefix("vectors-")
+        self.word_vectors: str = self.root.summary["word_vectors"]
+        self.found = np.zeros(len(self.vocabulary), bool) if self.vectors is None else ~np.isnan(self.vectors[:, 0])
+        self._question_numbers = {question.id: number for number, question in enumerate(self.questions)}
+        self._clip_numbers = {clip: number for number, clip in enumerate(self.corpus.clips)}
+
+    def question(self, question: Question) -> Tokens:
+        """Its words, matched against the captions of its story."""
+        return self._own(question)[0]
+
+    def options(self, question: Question) -> list[Tokens]:
+        return self._own(question)[1:]
+
+    def story(self, question: Question) -> list[Tokens]:
+        """The caption of each slot of its clips, matched against the question."""
+        sentences = [sentence for clip in question.clips for sentence in self._caption_sentences(clip)]
+        words = sum(len(self.corpus.sentences[sentence]) for sentence in sentences)
+        matches = self.corpus.match_flags[self._question_numbers[question.id]]
+        return self._tokens(sentences, matches[len(matches) - words :])
+
+    def captions(self, clip_id: str) -> list[Tokens]:
+        """The caption of each slot, with no match flags."""
+        return self._tokens(self._caption_sentences(clip_id), None)
+
+    def has_captions(self, clip_id: str, captions: tuple[str, ...]) -> bool:
+        return self.corpus.clips.get(clip_id) == fingerprint(captions)
+
+    def _own(self, question: Question) -> list[Tokens]:
+        number = self._question_numbers[question.id]
+        return self._tokens(self.corpus.question_sentences[number].tolist(), self.corpus.match_flags[number])
+
+    def _caption_sentences(self, clip_id: str) -> list[int]:
+        return self.corpus.clip_sentences[self._clip_numbers[clip_id]].tolist() if clip_id in self._clip_numbers else []
+
+    def _tokens(self, sentences: list[int], matches: np.ndarray | None) -> list[Tokens]:
+        tokens, start = [], 0
+        for sentence in sentences:
+            ids = self.corpus.sentences[sentence]
+            bits = self.corpus.word_flags[ids]
+            tokens.append(Tokens(ids, _BITS[bits if matches is None else bits | matches[start : start + len(ids)]]))
+            start += len(ids)
+        return tokens
+
+
+def read_text(files: Files, root: TextRoot) -> Text:
+    return Text(read_corpus(files, root), read_vectors(files, root), root)
+
+
+def read_corpus(files: Files, root: TextRoot) -> Corpus:
+    arrays = _read_group(files, root.tokens)
+    fields: dict[str, Any] = {name: Ragged(arrays[name], arrays[f"{name}_offsets"]) for name in _RAGGED}
+    fields |= {name: msgspec.json.decode(arrays[name].tobytes(), type=kind) for name, kind in _JSON.items()}
+    return Corpus(word_flags=arrays["word_flags"], **fields)
+
+
+def read_vectors(files: Files, root: TextRoot) -> np.ndarray | None:
+    return _read_group(files, root.vectors).get("vectors")
+
+
+def _read_group(files: Files, group: str) -> dict[str, np.ndarray]:
+    try:
+        return decode_group({name: files.read(f"{TEXT}/{group}/{name}") for name in files.sizes(f"{TEXT}/{group}")})
+    except Exception as error:
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+            raise
+        raise Damaged(f"{files.url}: {TEXT}/{group} is damaged; `vqa-pipe extract` makes it again") from None
+
+
+def write_text(files: Files, text: Text, old: TextRoot | None) -> None:
+    """Publish the groups that are missing or damaged, switch to them in one step, and drop those they replace."""
+    corpus, root = text.corpus, text.root
+    tokens = {name: np.frombuffer(msgspec.json.encode(getattr(corpus, name)), np.uint8) for name in _JSON}
+    tokens["word_flags"] = corpus.word_flags
+    for name in _RAGGED:
+        tokens[name], tokens[f"{name}_offsets"] = getattr(corpus, name).values, getattr(corpus, name).offsets
+    groups = {root.tokens: tokens, root.vectors: {} if text.vectors is None else {"vectors": text.vectors}}
+    with writing(files):
+        if METADATA not in files.sizes(TEXT):
+            files.replace(f"{TEXT}/{METADATA}", group_metadata({}))
+        for group, arrays in groups.items():
+            present = bool(files.sizes(f"{TEXT}/{group}"))
+            if present and _is_whole(files, group):
+                continue
+            if present:
+                files.remove(f"{TEXT}/{group}")
+            files.publish(f"{TEXT}/{group}", encode_group(arrays))
+        files.replace(f"{TEXT}/{METADATA}", group_metadata(root))
+        for group in {old.tokens, old.vectors} - groups.keys() if old else ():
+            files.remove(f"{TEXT}/{group}")
+
+
+def _is_whole(files: Files, group: str) -> bool:
+    try:
+        _read_group(files, group)
+    except Damaged:
+        return False
+    return True

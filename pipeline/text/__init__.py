@@ -1,0 +1,1 @@
+"""Subtitles, tokens, flags and word vectors."""

@@ -1,0 +1,65 @@
+"""All of a dataset's text as tokens and flags."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vqa_pipe.pipeline.hashing import fingerprint
+from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.text.flags import match_flags, match_keys, word_flags
+from vqa_pipe.pipeline.text.ragged import Ragged
+from vqa_pipe.pipeline.text.tokens import tokenise
+
+_WORDS_AT_ONCE = 500_000  # bounds the memory that matching takes
+
+
+@dataclass(frozen=True)
+class Corpus:
+    vocabulary: list[str]
+    word_flags: np.ndarray  # uint8 [vocabulary]
+    sentences: Ragged  # the token ids of each distinct sentence
+    questions: list[Question]
+    question_sentences: Ragged  # for each question: its own sentence, then its options'
+    clips: dict[str, str]  # the clips with captions, each with a fingerprint of them
+    clip_sentences: Ragged  # for each of those clips: the sentence of each slot
+    match_flags: Ragged  # for each question: the words of itself, its options and its story, end to end
+
+
+def build_corpus(questions: Sequence[Question], captions: Mapping[str, tuple[str, ...]]) -> Corpus:
+    numbers: dict[str, int] = {}
+
+    def numbered(texts: Iterable[str]) -> list[int]:
+        return [numbers.setdefault(text, len(numbers)) for text in texts]
+
+    own = Ragged.from_rows([numbered((question.text, *question.options)) for question in questions])
+    clip_sentences = Ragged.from_rows([numbered(texts) for texts in captions.values()])
+    vocabulary, sentences = tokenise(list(numbers))
+    clip_numbers = {clip: number for number, clip in enumerate(captions)}
+    stories = Ragged.from_rows([[clip_numbers[clip] for clip in q.clips if clip in clip_numbers] for q in questions])
+    return Corpus(
+        vocabulary=vocabulary,
+        word_flags=word_flags(vocabulary),
+        sentences=sentences,
+        questions=list(questions),
+        question_sentences=own,
+        clips={clip: fingerprint(texts) for clip, texts in captions.items()},
+        clip_sentences=clip_sentences,
+        match_flags=_match_all(match_keys(vocabulary), sentences, own, clip_sentences, stories),
+    )
+
+
+def _match_all(keys: np.ndarray, sentences: Ragged, own: Ragged, clip_sentences: Ragged, stories: Ragged) -> Ragged:
+    story_words = np.bincount(stories.rows, sentences.join(clip_sentences).lengths[stories.values], len(stories))
+    words = sentences.join(own).lengths + story_words.astype(np.int64)
+    blocks = np.cumsum(words + 1) // _WORDS_AT_ONCE
+    flags = [np.empty(0, np.uint8)]
+    for numbers in np.split(np.arange(len(own)), np.flatnonzero(np.diff(blocks)) + 1):
+        texts, story = own.take(numbers), clip_sentences.join(stories.take(numbers))
+        question = Ragged(texts.values[texts.offsets[:-1]], np.arange(len(numbers) + 1))
+        options = Ragged.from_lengths(np.delete(texts.values, texts.offsets[:-1]), texts.lengths - 1)
+        pairings = ((question, story), (options, question), (story, question))
+        matched = [match_flags(keys, sentences, probes, targets) for probes, targets in pairings]
+        by_question = np.argsort(np.concatenate([part.rows for part in matched]), kind="stable")
+        flags.append(np.concatenate([part.values for part in matched])[by_question])
+    return Ragged.from_lengths(np.concatenate(flags), words)

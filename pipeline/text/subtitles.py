@@ -1,0 +1,189 @@
+"""SubRip, WebVTT and ASS/SSA text to cues. Whatever cannot be read is reported, never dropped in silence."""
+
+import html
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pysrt
+
+from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Cue
+
+_TIME = r"(-?)(?:(\d{1,4}) ?: ?)?(\d{1,4}) ?: ?(\d{1,3})(?:([,.:]) ?(\d{1,9}))?"
+_ARROW = r"(?:-{1,3} ?(?:>|&gt;)|[–—]>|→)"
+_TIMING = re.compile(rf"(?:\d{{1,6}} +(?=\d+:))?{_TIME}\s*{_ARROW}\s*{_TIME}(?:\s+\w+:\S+)*")
+_BROKEN_TIMING = re.compile(
+    rf"(?:-?\d\S*:\S+\s*)?{_ARROW}\s*-?\d+:\d.*|-?\d+:\d\S*\s*{_ARROW}.*|\d+:\d\d:\d\d[,.]\d+\b.*"
+)
+_VTT_BLOCK = re.compile(r"(?:NOTE(?:\s.*)?|STYLE|REGION)")
+_TAG = re.compile(
+    r"</?(?:[biusc]|em|strong|ruby|v|lang|font|span|p)(?:\.[^\s<>]*)?\s*>"
+    r"|<(?:v|lang)(?:\.[^\s<>]*)?\s[^<>]*>|<(?:font|span|p)\s[^<>]*>|<rt>[^<>]*(?:</rt>)?|<\d[\d:.]+>"
+    r"|\{ ?\\[^{}]*\}|\{/?[bius]\}|\{[yc]:[^{}]*\}|[\u200b\u200e\u200f\u202a-\u202e\ufeff]",
+    re.IGNORECASE,
+)
+_BREAK = re.compile(r"<br\s*/?>|\\[Nh]", re.IGNORECASE)
+_ENTITY = re.compile(r"&#?\w{1,8};")
+_WORD_TIME = re.compile(r"<\d[\d:.]+>")
+_ASS_DRAWING = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*")
+_ASS_COLUMNS = ["layer", "start", "end", "style", "name", "marginl", "marginr", "marginv", "effect", "text"]
+_ROLLING_GAP_SECONDS = 0.05
+
+
+@dataclass
+class Subtitles:
+    cues: list[Cue] = field(default_factory=list)  # by start time; a cue's text may be empty
+    unreadable: list[str] = field(default_factory=list)  # the place and cause of each block left out
+
+
+@dataclass
+class _Block:
+    line_number: int
+    timing: re.Match[str] | None  # None if its times cannot be read
+    lines: list[str] = field(default_factory=list)
+
+
+def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> Subtitles:
+    """Read any of the formats, whatever the file is called.
+
+    With `whole_milliseconds`, `00:00:56,98` is always 56.098 s. Otherwise it is so only in a file that has
+    three digits after other commas, where zeros must have been dropped.
+    """
+    lines = [line.strip("\ufeff\0\x1a \t") for line in text.split("\n")]
+    is_ass = any(line.lower() in ("[events]", "[script info]") for line in lines)
+    blocks = list(_ass_blocks(lines) if is_ass else _timed_blocks(lines))
+    if len(blocks) > limits.SLOTS_PER_CLIP:
+        raise InputError(f"{name} has {len(blocks):,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
+    fractions = {len(block.timing[group] or "") for block in blocks if block.timing for group in (6, 12)}
+    whole_milliseconds |= 3 in fractions
+    found, timed = Subtitles(), []
+    for block in blocks:
+        place = f"{name}, line {block.line_number}"
+        if sum(map(len, block.lines)) > 20 * limits.SENTENCE_CHARACTERS:
+            raise InputError(f"{place}: the cue is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
+        if block.timing is None:
+            found.unreadable.append(f"{place}: a block with no readable times")
+            continue
+        fields = block.timing.groups()
+        start, end = _seconds(fields[:6], whole_milliseconds), _seconds(fields[6:], whole_milliseconds)
+        if end < start:
+            found.unreadable.append(f"{place}: a cue that ends before it starts")
+            continue
+        text = "\n".join(filter(None, map(strip_markup, block.lines)))
+        if len(text) > limits.SENTENCE_CHARACTERS:
+            raise InputError(f"{place}: the cue is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
+        timed.append(Cue(start, end, text))
+    if not timed and any(line and not line.startswith("WEBVTT") for line in lines):
+        raise InputError(f"{name} holds no cues that can be read as SubRip, WebVTT or ASS")
+    timed.sort(key=lambda cue: cue.start_seconds)
+    word_times = any(_WORD_TIME.search(line) for block in blocks for line in block.lines)
+    found.cues = [
+        Cue(cue.start_seconds, cue.end_seconds, cue.text.replace("\n", " ")) for cue in _unroll(timed, word_times)
+    ]
+    return found
+
+
+def strip_markup(text: str) -> str:
+    """Plain words on one line. Angle brackets that are no known tag, as in `a < b` or `<sighs>`, are text."""
+    text = _TAG.sub("", _BREAK.sub(" ", text))
+    return " ".join(_ENTITY.sub(lambda entity: html.unescape(entity[0]), text).replace("\u200e", "").split())
+
+
+def _seconds(fields: tuple[str | None, ...], whole_milliseconds: bool) -> float:
+    sign, hours, minutes, seconds, mark, digits = fields
+    digits = digits or "0"
+    dropped_zeros = whole_milliseconds and mark == "," and (len(digits) < 3 or digits == "1000")
+    milliseconds = int(digits) if dropped_zeros else round(float(f"0.{digits}") * 1000)
+    time = pysrt.SubRipTime(int(hours or 0), int(minutes or 0), int(seconds or 0), milliseconds)
+    return time.ordinal / (-1000 if sign else 1000)
+
+
+def _timed_blocks(lines: list[str]) -> Iterator[_Block]:
+    """Cut SubRip or WebVTT at its timing lines, not at blank lines, which real files have anywhere or nowhere."""
+    is_vtt = next(filter(None, lines), "").startswith("WEBVTT")
+    timings = [_TIMING.fullmatch(line) if len(line) < 500 else None for line in lines]
+    starts = [
+        bool(timing or (len(line) < 500 and _BROKEN_TIMING.fullmatch(line)))
+        for line, timing in zip(lines, timings, strict=True)
+    ]
+    following = [len(lines)] * len(lines)  # the next line that is not blank
+    for index in range(len(lines) - 2, -1, -1):
+        following[index] = index + 1 if lines[index + 1] else following[index + 1]
+    starts.append(False)
+
+    block: _Block | None = None
+    in_note, last_number = False, None
+    for index, line in enumerate(lines):
+        after_blank, before_timing = index == 0 or not lines[index - 1], starts[following[index]]
+        is_number = line.isascii() and line.isdigit() and len(line) < 10
+        is_next_number = is_number and last_number is not None and int(line) == last_number + 1
+        if starts[index]:
+            if block:
+                yield block
+            block, in_note = _Block(index + 1, timings[index]), False
+        elif not line:
+            in_note = False
+        elif in_note or (is_vtt and after_blank and _VTT_BLOCK.fullmatch(line)):
+            in_note = True
+        elif is_number and before_timing and _labels_a_cue(block, after_blank, starts[index + 1], is_next_number):
+            last_number = int(line)
+        elif is_vtt and after_blank and starts[index + 1]:
+            pass  # a cue's name
+        elif block and after_blank and is_next_number and (block.lines or not before_timing):
+            yield block
+            block, last_number = _Block(index + 1, None), int(line)  # a numbered block that has lost its times
+        elif block:
+            block.lines.append(line)
+        elif is_number:
+            block, last_number = _Block(index + 1, None), int(line)
+    if block:
+        yield block
+
+
+def _labels_a_cue(block: _Block | None, after_blank: bool, adjacent: bool, is_next_number: bool) -> bool:
+    """Whether a number that comes before a timing line is that cue's number, and not the last cue's words."""
+    if block is None or (adjacent and (after_blank or is_next_number)):
+        return True
+    return bool(block.lines) and after_blank and is_next_number
+
+
+def _ass_blocks(lines: list[str]) -> Iterator[_Block]:
+    columns, in_events = _ASS_COLUMNS, False
+    for number, line in enumerate(lines, 1):
+        kind, _, rest = line.partition(":")
+        if line.startswith("["):
+            in_events = line.lower() == "[events]"
+        elif in_events and kind.lower() == "format":
+            columns = [column.strip().lower() for column in rest.split(",")]
+        elif kind.lower() == "dialogue":
+            row = dict(zip(columns, rest.split(",", len(columns) - 1), strict=False))
+            timing = _TIMING.fullmatch(f"{row.get('start', '').strip()} --> {row.get('end', '').strip()}")
+            text = re.sub(
+                r"\{[^{}]*\}", "", _ASS_DRAWING.sub("", row.get("text", "")[: 21 * limits.SENTENCE_CHARACTERS])
+            )
+            yield _Block(number, timing if "text" in row else None, re.split(r"\\[Nn]", text))
+
+
+def _unroll(cues: list[Cue], word_times: bool) -> list[Cue]:
+    """Automatic captions scroll: each cue repeats the line before it. Keep each line once, where it is new.
+
+    People repeat themselves too, so this is done only if the file as a whole scrolls.
+    """
+    lines = [cue.text.split("\n") for cue in cues]
+    repeats = [
+        index > 0
+        and bool(cue.text)
+        and lines[index][0] == lines[index - 1][-1]
+        and cue.start_seconds - cues[index - 1].end_seconds <= _ROLLING_GAP_SECONDS
+        for index, cue in enumerate(cues)
+    ]
+    scrolls = sum(repeat and len(shown) > 1 for repeat, shown in zip(repeats, lines, strict=True))
+    if scrolls < (1 if word_times else 2) or 2 * sum(repeats) < len(cues) - 1:
+        return cues
+    return [
+        Cue(cue.start_seconds, cue.end_seconds, "\n".join(shown[repeat:]))
+        for cue, shown, repeat in zip(cues, lines, repeats, strict=True)
+        if shown[repeat:]
+    ]

@@ -1,0 +1,1 @@
+"""Which frames to take, and the decoders that fetch them."""

@@ -1,0 +1,153 @@
+"""The default decoder: frames as a player shows them, decoding only what is needed."""
+
+import struct
+from collections.abc import Callable, Collection, Iterator
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+from av.video.stream import VideoStream
+from PIL import Image
+
+from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.errors import ClipError, cause
+from vqa_pipe.pipeline.video.container import check_whole, open_container, video_streams
+from vqa_pipe.pipeline.video.images import on_black
+from vqa_pipe.pipeline.video.packets import Packets
+
+# By the signs of a display matrix's upper left four entries.
+_TURNS = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+_TOO_LARGE = f"its frames have more than the limit of {limits.FRAME_PIXELS:,} pixels"
+
+
+class _ForecastWrong(Exception):
+    """The decoder's frames are not those that the packets promised."""
+
+
+class PyAVVideo:
+    """`timeline` starts as the packets' forecast. `frames` corrects it if decoding shows otherwise."""
+
+    def __init__(self, path: str, beat: Callable[[], None]) -> None:
+        self.path, self._beat, self._counted = path, beat, False
+        self._converter = VideoReformatter()
+        with open_container(path) as container:
+            candidates = [stream.index for stream in video_streams(container)]
+            if any(self._read_packets(container, index) for index in candidates[:1]):
+                return
+        for index in candidates[1:]:  # the best stream was an empty track
+            with open_container(path) as container:
+                if self._read_packets(container, index):
+                    return
+        raise ClipError("it has no frames")
+
+    def _read_packets(self, container: InputContainer, index: int) -> bool:
+        stream = container.streams[index]
+        assert isinstance(stream, VideoStream)
+        if stream.codec_context is None:
+            raise ClipError("FFmpeg has no decoder for its video")
+        if stream.codec_context.width * stream.codec_context.height > limits.FRAME_PIXELS:
+            raise ClipError(_TOO_LARGE)
+        check_whole(self.path, container, stream)
+        self.stream_index, self.pixel_aspect = index, stream.sample_aspect_ratio or Fraction(1)
+        self.packets = Packets.read(container, stream, self._beat)
+        self._skipping = self.packets.skippable
+        self.timeline = self.packets.forecast()
+        return len(self.timeline) > 0
+
+    def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+        """Each frame with its index. If an index comes twice, the later frame is the right one."""
+        if self._skipping:
+            try:
+                yield from self._decode_needed(indices)
+                return
+            except (_ForecastWrong, av.FFmpegError):
+                self._skipping = False
+        if indices or not self._counted:
+            yield from self._decode_all(set(indices))
+
+    def _decode_needed(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+        shown = self.packets.shown_pts
+        wanted = {int(shown[index]): index for index in indices}
+        needed = self.packets.needed(wanted)
+        promised = set(shown.tolist())
+        with open_container(self.path) as container:
+            stream = self._decoding(container)
+            codec = stream.codec_context
+            # H.264 marks the frames that no other refers to. HEVC's mark holds only within a temporal layer.
+            unwanted = "NONREF" if codec.name == "h264" else "DEFAULT"
+            packets = (packet for packet in container.demux(stream) if packet.size)
+            for number, packet in zip(range(np.flatnonzero(needed)[-1] + 1), packets, strict=False):
+                self._beat()
+                if not needed[number]:
+                    continue
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else unwanted
+                frames = codec.decode(packet)
+                if number + 1 == len(needed) or not needed[number + 1]:
+                    frames += codec.decode(None)
+                    codec.flush_buffers()
+                for frame in frames:
+                    if frame.pts not in promised or frame.is_corrupt or frame.interlaced_frame:
+                        raise _ForecastWrong
+                    if frame.pts in wanted:
+                        yield wanted.pop(frame.pts), self._picture(frame)
+        if wanted:
+            raise _ForecastWrong
+
+    def _decode_all(self, indices: set[int]) -> Iterator[tuple[int, Image.Image]]:
+        stamps: list[int | None] = []
+        durations: list[int] = []
+        with open_container(self.path) as container:
+            for packet in container.demux(self._decoding(container)):
+                self._beat()
+                try:
+                    frames = packet.decode() if packet.size or packet.dts is None else []
+                except av.FFmpegError as error:
+                    if not stamps and not packet.is_keyframe:
+                        continue  # a recording may start in the middle of a group of pictures
+                    raise ClipError(f"it is damaged after frame {len(stamps)} ({cause(error)})") from None
+                for frame in frames:
+                    assert isinstance(frame, av.VideoFrame)
+                    if frame.is_corrupt:
+                        raise ClipError(f"it is damaged or cut short at frame {len(stamps)}")
+                    if len(stamps) in indices:
+                        yield len(stamps), self._picture(frame)
+                    stamps.append(frame.best_effort_timestamp)
+                    durations.append(frame.duration)
+        if not stamps:
+            raise ClipError("none of its frames can be decoded")
+        self.timeline, self._counted = self.packets.timeline(stamps, durations), True
+
+    def _decoding(self, container: InputContainer) -> VideoStream:
+        stream = container.streams[self.stream_index]
+        assert isinstance(stream, VideoStream)
+        stream.codec_context.thread_count = 1  # clips are decoded side by side instead
+        stream.codec_context.options = {"max_pixels": str(limits.FRAME_PIXELS)}
+        return stream
+
+    def _picture(self, frame: av.VideoFrame) -> Image.Image:
+        width = max(1, round(frame.width * self.pixel_aspect))
+        if width * frame.height > limits.FRAME_PIXELS:
+            raise ClipError(_TOO_LARGE)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        mode, layout = ("RGBA", "rgba") if has_alpha else ("RGB", "rgb24")
+        plane = self._converter.reformat(frame, width, frame.height, layout, interpolation="BICUBIC", threads=1).planes[
+            0
+        ]
+        image = Image.frombuffer(mode, (width, frame.height), plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
+        image = on_black(image) if has_alpha else image
+        if matrix := frame.side_data.get("DISPLAYMATRIX"):
+            a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+            signs = np.sign((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0))
+            if (turn := _TURNS.get(tuple(signs.tolist()))) is not None:
+                return image.transpose(turn)
+        return image

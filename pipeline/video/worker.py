@@ -1,0 +1,102 @@
+"""The decoding process, and the messages that it exchanges with its pool. It never imports torch."""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import xxhash
+from msgspec import Struct
+from PIL import Image
+
+from vqa_pipe.pipeline.errors import ClipError, cause
+from vqa_pipe.pipeline.hashing import content_hash, stamp
+from vqa_pipe.pipeline.records import Clip, Decoder, Preprocess, Slots
+from vqa_pipe.pipeline.vision.crop import crop
+
+SHARED_FRAMES = 12  # the size of the memory that a worker shares with its pool
+_BEAT_SECONDS = 0.5
+
+
+class Job(Struct, frozen=True):
+    root: str
+    clip: Clip
+    steps: int | None
+    preprocess: Preprocess
+    decoder: Decoder
+
+
+class Decoded(Struct, frozen=True):
+    slots: Slots
+    digests: list[bytes]  # of each slot's pixels
+    stamp: str
+    content: str
+    cpu_seconds: float
+
+
+class _Sender:
+    """Puts each distinct crop of a clip in the shared memory, sends their digests, and waits till they are taken."""
+
+    def __init__(self, connection: Connection, memory: mmap.mmap, preprocess: Preprocess) -> None:
+        self._connection, self._memory, self._preprocess = connection, memory, preprocess
+        self._seen: set[bytes] = set()
+        self._held: list[bytes] = []
+        self._sent_at = time.monotonic()
+
+    def take(self, image: Image.Image) -> bytes:
+        pixels = crop(image, self._preprocess).tobytes()
+        digest = xxhash.xxh3_128_digest(pixels)
+        if digest not in self._seen:
+            self._seen.add(digest)
+            start = len(self._held) * len(pixels)
+            self._memory[start : start + len(pixels)] = pixels
+            self._held.append(digest)
+        self.beat()
+        return digest
+
+    def beat(self) -> None:
+        if len(self._held) == SHARED_FRAMES or time.monotonic() - self._sent_at > _BEAT_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self._connection.send(self._held)
+        self._connection.recv()
+        self._held, self._sent_at = [], time.monotonic()
+
+
+def _decode(job: Job, sender: _Sender) -> Decoded | str:
+    from vqa_pipe.pipeline.video.fetch import fetch_frames
+
+    started = time.process_time()
+    paths = [os.path.join(job.root, source) for source in job.clip.sources]
+    try:
+        before = stamp(paths)
+        slots, digests = fetch_frames(job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat)
+        content = content_hash(paths, sender.beat)
+        if stamp(paths) != before:
+            return f"{job.clip.sources[0]} changed while it was being read"
+    except ClipError as error:
+        return str(error)
+    except Exception as error:
+        return f"{job.clip.sources[0]}: {cause(error)}"
+    sender.flush()
+    return Decoded(slots, digests, before, content, time.process_time() - started)
+
+
+def _exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def main(socket_fd: int, memory_fd: int, parent: int) -> None:
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    connection, memory = Connection(socket_fd), mmap.mmap(memory_fd, 0)
+    try:
+        while True:
+            job = connection.recv()
+            connection.send(_decode(job, _Sender(connection, memory, job.preprocess)))
+    except (EOFError, OSError):
+        sys.exit()

@@ -1,0 +1,1 @@
+"""Frames to features: backbones, preprocessing and batching."""

@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real media and annotation files, which are other people's work and so are not in the repository."""
+    path = Path(os.environ.get("VQA_PIPE_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (path / "media").is_dir():
+        pytest.skip("real media and annotations are absent; set VQA_PIPE_SHARED to their folder")
+    return path
