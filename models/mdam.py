@@ -1,0 +1,278 @@
+"""MDAM: Kim, Choi, Kim and Zhang, "Multimodal Dual Attention Memory for Video Story Question
+Answering", ECCV 2018. Equation numbers are the paper's; docs/models.md has our readings.
+
+What does not depend on the question is computed once per story. Our additions are the `blind`
+variant and `frame_width`, which the paper's setting leaves at 0.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Output, Ragged, Sentences
+from vqa_pipe.models.layers import Standardize, WordVectors, masked_softmax
+
+# The inputs of each variant.
+VARIANTS = {
+    "full": ("frames", "captions"),
+    "mul-fusion": ("frames", "captions"),
+    "frame-only": ("frames",),
+    "caption-only": ("captions",),
+    "early-fusion": ("frames", "captions"),
+    "no-self-attn": ("frames", "captions"),
+    "blind": (),
+}
+WINDOWS = (1, 2, 3, 4)
+
+
+@dataclass(frozen=True)
+class MDAMConfig:
+    features: int = 2048
+    variant: str = "full"
+    width: int = 512
+    frame_width: int = 0  # project frames to this width first; 0 leaves them as they are
+    heads: int = 8  # h; each has width / heads dimensions
+    attention_layers: int = 2  # L_attn
+    fusion_layers: int = 1  # L_m
+    positions: int = 100  # M
+    dropout: float = 0.0
+
+
+class Convolutions(nn.Module):
+    """Eq. 2-4 and 9-10: filters of 1 to 4 rows that start at every row, then ReLU and max."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.filters = nn.ModuleList(nn.Linear(size * channels, width // len(WINDOWS)) for size in WINDOWS)
+
+    def responses(self, x: Tensor, layout: Ragged) -> Tensor:
+        windows = layout.windows(x, max(WINDOWS))
+        pairs = zip(WINDOWS, self.filters, strict=True)
+        return torch.cat([linear(windows[:, :size].flatten(1)) for size, linear in pairs], 1)
+
+    def last_channels(self, count: int) -> Tensor:
+        """[4 * count, width]: what a window's last `count` channels add to the responses."""
+        weights = [
+            F.pad(weight.unflatten(1, (size, -1))[..., -count:], (0, 0, 0, max(WINDOWS) - size))
+            for size, weight in zip(WINDOWS, list(self.parameters())[::2], strict=True)
+        ]
+        return torch.cat(weights).flatten(1).T
+
+    def forward(self, x: Tensor, layout: Ragged) -> Tensor:
+        return layout.max_relu(self.responses(x, layout))
+
+
+class SentenceEncoder(nn.Module):
+    """Section 3.1: one vector for each caption, question and option."""
+
+    def __init__(self, words: WordVectors, config: MDAMConfig) -> None:
+        super().__init__()
+        self.words = words
+        self.positions = nn.Parameter(torch.empty(config.positions, words.width))
+        self.convolutions = Convolutions(words.width + OWN_FLAGS + MATCH_FLAGS, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def embed(self, sentences: Sentences, flags: Tensor) -> Tensor:
+        position = sentences.words.position.clamp(max=len(self.positions) - 1)
+        vectors = self.words(sentences.ids) + self.positions.index_select(0, position)  # Eq. 1
+        return torch.cat([self.dropout(vectors), flags.to(vectors.dtype)], 1)
+
+    def forward(self, sentences: Sentences, matched: bool = True) -> Tensor:
+        flags = sentences.flags
+        if not matched:
+            flags = F.pad(flags[:, :OWN_FLAGS], (0, MATCH_FLAGS))
+        return self.convolutions(self.embed(sentences, flags), sentences.words)
+
+    def captions(self, captions: Sentences, matches: Tensor, slots: Tensor) -> Tensor:
+        """Eq. 2 for the captions of `slots`. A convolution is linear, so the words go through it
+        once, and only the match flags once for each question."""
+        shared = self.convolutions.responses(self.embed(captions, captions.flags), captions.words)
+        words, rows = captions.words.select(slots)
+        flags = words.windows(matches.to(shared.dtype), max(WINDOWS)).flatten(1)
+        weights = self.convolutions.last_channels(MATCH_FLAGS).to(shared.dtype)
+        return words.max_relu(shared.index_select(0, words.send(rows)).addmm_(flags, weights))
+
+
+class AttentionLayer(nn.Module):
+    """Fig. 3 and Eq. 5-8. The projected keys serve as the values."""
+
+    def __init__(self, pivot_width: int, key_width: int, config: MDAMConfig) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.scale = (config.width // config.heads) ** -0.5
+        self.pivot = nn.Linear(pivot_width, config.width, bias=False)
+        self.key = nn.Linear(key_width, config.width, bias=False)
+        self.output = nn.Linear(config.width, key_width, bias=False)
+        self.attention_norm = nn.LayerNorm(key_width)
+        self.inner = nn.Linear(key_width, 2 * key_width)
+        self.outer = nn.Linear(2 * key_width, key_width)
+        self.forward_norm = nn.LayerNorm(key_width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1))
+
+    def update(self, x: Tensor, heads: Tensor) -> Tensor:
+        x = self.attention_norm(x + self.dropout(self.output(heads.flatten(1))))  # Eq. 7
+        return self.forward_norm(x + self.dropout(self.outer(self.inner(x).relu_())))  # Eq. 8
+
+
+class SelfAttention(AttentionLayer):
+    """Section 3.2: every slot is a pivot."""
+
+    def forward(self, x: Tensor, slots: Ragged) -> tuple[Tensor, Tensor]:
+        pivots, keys = self.split(slots.pad(self.pivot(x))), self.split(slots.pad(self.key(x)))
+        scores = torch.einsum("bphd,bkhd->bhpk", pivots * self.scale, keys)
+        weights = masked_softmax(scores, slots.mask[:, None, None], -1)
+        heads = slots.unpad(torch.einsum("bhpk,bkhd->bphd", weights, keys))
+        return self.update(x, heads), weights * slots.mask[:, None, :, None]
+
+
+class QuestionAttention(AttentionLayer):
+    """Section 3.3: the question is the one pivot, and the weighted keys are not summed."""
+
+    def forward(self, x: Tensor, slots: Ragged, question: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        keys = self.key(x)
+        if rows is not None:
+            x, keys = x.index_select(0, rows), keys.index_select(0, rows)
+        keys = self.split(slots.pad(keys))
+        scores = (keys * self.split(self.pivot(question) * self.scale)[:, None]).sum(-1)
+        weights = masked_softmax(scores, slots.mask[..., None], 1)
+        return self.update(x, slots.unpad(weights[..., None] * keys)), weights.transpose(1, 2)
+
+
+class Stream(nn.Module):
+    """Both attentions and the aggregation, over one modality."""
+
+    def __init__(self, width: int, config: MDAMConfig) -> None:
+        super().__init__()
+        depth = config.attention_layers
+        self.self_attention = nn.ModuleList(
+            SelfAttention(width, width, config) for _ in range(0 if config.variant == "no-self-attn" else depth)
+        )
+        self.question_attention = nn.ModuleList(QuestionAttention(config.width, width, config) for _ in range(depth))
+        self.aggregate = Convolutions(width, config.width)
+
+    def forward(
+        self, x: Tensor, slots: Ragged, question: Tensor, story: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`x` holds a sequence for each question, or, given `story`, one for each story."""
+        among_slots, by_question, rows = [], [], None
+        for layer in self.self_attention:
+            x, weights = layer(x, slots)
+            among_slots.append(weights if story is None else weights[slots.send(story)])
+        if story is not None:
+            slots, rows = slots.select(story)
+            rows = slots.send(rows)
+        for layer in self.question_attention:
+            x, weights = layer(x, slots, question, rows)
+            by_question.append(weights)
+            rows = None
+        maps = {"": by_question, "_self": among_slots}
+        stacked = {name: torch.stack(layers, 1).detach() for name, layers in maps.items() if layers}
+        return self.aggregate(x, slots), stacked  # Eq. 9-10
+
+
+class ResidualBlock(nn.Module):
+    """One step of Eq. 12: H W_q + F(H, x), with F as in Eq. 13."""
+
+    def __init__(self, x_width: int, width: int) -> None:
+        super().__init__()
+        self.shortcut = nn.Linear(width, width, bias=False)
+        self.gate = nn.Linear(width, width, bias=False)
+        self.first = nn.Linear(x_width, width, bias=False)
+        self.second = nn.Linear(width, width, bias=False)
+
+    def forward(self, h: Tensor, x: Tensor) -> Tensor:
+        return self.shortcut(h) + self.gate(h).tanh() * self.second(self.first(x).tanh()).tanh()
+
+
+class ResidualFusion(nn.ModuleList):
+    """Eq. 12: H(q, x) after L_m blocks."""
+
+    def __init__(self, x_width: int, config: MDAMConfig) -> None:
+        super().__init__(ResidualBlock(x_width, config.width) for _ in range(config.fusion_layers))
+
+    def forward(self, h: Tensor, x: Tensor) -> Tensor:
+        for block in self:
+            h = block(h, x)
+        return h
+
+
+class MDAM(nn.Module):
+    """Scores each option of each question.
+
+    The attention maps are named for their stream: `frames`, `captions`, or `fused` under early
+    fusion. `frames` is [questions, layers, heads, slots], the attention by the question, and
+    `frames_self` is [questions, layers, heads, slots, slots].
+    """
+
+    def __init__(self, config: MDAMConfig, words: WordVectors) -> None:
+        super().__init__()
+        self.variant, self.inputs = config.variant, VARIANTS[config.variant]
+        width, frame_width = config.width, config.frame_width or config.features
+        self.sentences = SentenceEncoder(words, config)
+        if "frames" in self.inputs:
+            self.standardize = Standardize(config.features)
+            self.narrow = nn.Linear(config.features, frame_width) if config.frame_width else nn.Identity()
+        if self.variant == "early-fusion":
+            self.early_fusion = ResidualFusion(frame_width, config)
+            self.streams = nn.ModuleDict({"fused": Stream(width, config)})
+        else:
+            widths = {"frames": frame_width, "captions": width}
+            self.streams = nn.ModuleDict({s: Stream(widths[s], config) for s in self.inputs})
+            if self.variant != "mul-fusion":
+                self.fusion = nn.ModuleDict({s: ResidualFusion(width, config) for s in self.inputs})
+            self.output = nn.Linear(width * max(1, len(self.inputs)), width, bias=False)
+        self.score = nn.Linear(2 * width, 1)
+        self.dropout = nn.Dropout(config.dropout)
+        self._xavier()
+
+    def _xavier(self) -> None:
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                nn.init.xavier_uniform_(parameter)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, batch: Batch) -> Output:
+        assert batch.options is not None
+        question = self.sentences(batch.questions, matched="captions" in self.inputs)  # Eq. 3
+        options = self.sentences(batch.options)  # Eq. 4
+
+        summaries, attention = {}, {}
+        for name, (x, slots, story) in self._memories(batch).items():
+            summaries[name], maps = self.streams[name](x, slots, question, story)
+            attention |= {name + kind: weights for kind, weights in maps.items()}
+
+        o = self._fuse(question, summaries).index_select(0, batch.choices.owner)
+        scores = self.score(self.dropout(torch.cat([o * options, o + options], 1)))  # Eq. 14-15
+        return Output(batch.choices.pad(scores[:, 0], -torch.inf), attention)
+
+    def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, Ragged, Tensor | None]]:
+        """Each stream's input: frames for each story, captions for each question."""
+        memories: dict[str, tuple[Tensor, Ragged, Tensor | None]] = {}
+        if "frames" in self.inputs:
+            frames = self.narrow(self.standardize(batch.frames))
+            memories["frames"] = (frames, batch.slots, batch.story)
+        if "captions" in self.inputs:
+            assert batch.captions is not None and batch.matches is not None
+            slots, rows = batch.slots.select(batch.story)
+            captions = self.sentences.captions(batch.captions, batch.matches, rows)
+            if self.variant == "early-fusion":
+                fused = self.early_fusion(captions, frames.index_select(0, slots.send(rows)))
+                return {"fused": (fused, slots, None)}
+            memories["captions"] = (captions, slots, None)
+        return memories
+
+    def _fuse(self, question: Tensor, summaries: dict[str, Tensor]) -> Tensor:
+        """Eq. 11."""
+        if self.variant == "early-fusion":
+            return summaries["fused"]
+        if self.variant == "mul-fusion":
+            joint = [question * x for x in summaries.values()]
+        else:
+            joint = [self.fusion[name](question, x) for name, x in summaries.items()]
+        return self.output(self.dropout(torch.cat(joint or [question], 1))).tanh()

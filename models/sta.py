@@ -1,0 +1,140 @@
+"""STA: Gao, Zeng, Song, Li, Liu, Mei and Shen, "Structured Two-stream Attention Network for Video
+Question Answering", AAAI 2019. Equation numbers are the paper's; docs/models.md has our readings.
+
+Each [question, option] is scored on its own. A clip is encoded once, a question once, and each
+option continues from its question's state. The `blind` variant is our addition.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from vqa_pipe.models.batch import Batch, Output, Ragged
+from vqa_pipe.models.layers import RaggedLSTM, Standardize, WordVectors, masked_softmax
+
+# The inputs of each variant.
+VARIANTS = {"full": ("frames",), "visual-only": ("frames",), "blind": ()}
+
+
+@dataclass(frozen=True)
+class STAConfig:
+    features: int = 2048
+    variant: str = "full"
+    decoder: str = "choice"  # choice (Eq. 18), count (Eq. 19) or word (Eq. 20)
+    classes: int = 0  # of the word decoder
+    width: int = 512  # D
+    segments: int = 4  # N
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Text:
+    """E of Eq. 5 and 8, with the question's part held once for all its options."""
+
+    states: Tensor  # [words, width]: all the questions' words, then all the options'
+    questions: Ragged
+    options: Ragged | None
+    choices: Ragged
+
+    def arrange(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[words, d] -> [questions, words, d] and [questions, options, words, d]."""
+        asked, offered = x.split([self.questions.rows, len(x) - self.questions.rows])
+        if self.options is None:
+            return self.questions.pad(asked), x.new_zeros(len(self.questions), 1, 0, x.shape[1])
+        return self.questions.pad(asked), self.choices.pad(self.options.pad(offered))
+
+    def mask(self) -> Tensor:
+        """[questions, options, words]: true for the real words of each [question, option]."""
+        asked = self.questions.mask[:, None]
+        if self.options is None:
+            return asked
+        offered = self.choices.pad(self.options.mask)
+        return torch.cat([asked.expand(-1, offered.shape[1], -1), offered], 2)
+
+
+class STA(nn.Module):
+    """Scores options or classes, or gives an unrounded count.
+
+    The attention maps are `frames`, [questions, options, slots], which sums to 1 in each segment,
+    and `words`, [questions, options, slots, words], over the question's words (padded to the
+    batch's longest) and then the option's. An open question counts as having one option.
+    """
+
+    def __init__(self, config: STAConfig, words: WordVectors) -> None:
+        super().__init__()
+        self.config, self.inputs, width = config, VARIANTS[config.variant], config.width
+        self.words = words
+        self.text_lstm = RaggedLSTM(words.width, width)
+        self.fuse_text = weight_norm(nn.Linear(width, width))
+        if self.inputs:
+            self.standardize = Standardize(config.features)
+            self.video_lstm = RaggedLSTM(config.features, width)
+            self.project_video = weight_norm(nn.Linear(width, width, bias=False))
+            self.project_text = weight_norm(nn.Linear(width, width, bias=False))
+            self.fuse_video = weight_norm(nn.Linear(width, width))
+        outputs = config.classes if config.decoder == "word" else 1
+        self.decoder = weight_norm(nn.Linear(width, outputs, bias=config.decoder != "choice"))
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, batch: Batch) -> Output:
+        text, summary = self._encode_text(batch)
+        attention: dict[str, Tensor] = {}
+        gate: Tensor | float = 1.0
+        if self.inputs:
+            states, _ = self.video_lstm.run(self.standardize(batch.frames), batch.slots)  # Eq. 2
+            story = batch.slots.send(batch.story)
+            video = batch.slots.pad(states).index_select(0, story)
+            shown, words = batch.slots.mask[story], text.mask()[:, :, None]
+            affinity = self._affinity(video, text)
+
+            relevance = affinity.masked_fill(~words, -torch.inf).amax(3)
+            attention["frames"] = self._softmax_by_segment(relevance, shown)  # Eq. 11
+            attended = attention["frames"] @ video  # Eq. 12 and 15
+            gate = self.fuse_video(self.dropout(attended)).relu()
+
+            if self.config.variant == "full":
+                attention["words"] = masked_softmax(affinity, words & shown[:, None, :, None], 3)
+                summary = self._attend_text(attention["words"], text)  # Eq. 13-14 and 16
+
+        joint = gate * self.fuse_text(self.dropout(summary)).relu()  # Eq. 17
+        scores = self.decoder(self.dropout(joint)).flatten(1)  # Eq. 18-20
+        if self.config.decoder == "choice":
+            scores = scores.masked_fill(~batch.choices.mask, -torch.inf)
+        return Output(scores, {name: weights.detach() for name, weights in attention.items()})
+
+    def _encode_text(self, batch: Batch) -> tuple[Text, Tensor]:
+        """Eq. 4-8: every word's state, and the last one, [questions, options, width]."""
+        asked, offered = batch.questions, batch.options
+        states, (last, cell) = self.text_lstm.run(self.dropout(self.words(asked.ids)), asked.words)
+        if self.config.decoder != "choice":
+            return Text(states, asked.words, None, batch.choices), last[:, None]
+        assert offered is not None
+        owner = batch.choices.owner
+        start = (last.index_select(0, owner), cell.index_select(0, owner))
+        vectors = self.dropout(self.words(offered.ids))
+        more, (last, _) = self.text_lstm.run(vectors, offered.words, start)
+        text = Text(torch.cat([states, more]), asked.words, offered.words, batch.choices)
+        return text, batch.choices.pad(last)
+
+    def _affinity(self, video: Tensor, text: Text) -> Tensor:
+        """Eq. 10, [questions, options, slots, words]. Its two projections are multiplied out into
+        the W_s of Eq. 9, which then meets the words alone: they are fewer than the frames."""
+        w_s = self.project_video.weight.T @ self.project_text.weight
+        asked, offered = text.arrange(text.states @ w_s.T)
+        by_question = torch.einsum("qtd,qmd->qtm", video, asked)[:, None]
+        by_option = torch.einsum("qtd,qomd->qotm", video, offered)
+        return torch.cat([by_question.expand(-1, offered.shape[1], -1, -1), by_option], 3)
+
+    def _softmax_by_segment(self, relevance: Tensor, shown: Tensor) -> Tensor:
+        """Eq. 3: slot t of T belongs to segment floor(t N / T), which is N or more for padding."""
+        count, device = self.config.segments, shown.device
+        segment = torch.arange(shown.shape[1], device=device) * count // shown.sum(1, keepdim=True)
+        member = segment[:, None] == torch.arange(count, device=device)[:, None]
+        return masked_softmax(relevance[:, :, None], member[:, None], 3).sum(2)
+
+    def _attend_text(self, weights: Tensor, text: Text) -> Tensor:
+        asked, offered = text.arrange(text.states)
+        on_asked, on_offered = weights.sum(2).split([asked.shape[1], offered.shape[2]], 2)
+        return on_asked @ asked + (on_offered[:, :, None] @ offered)[:, :, 0]
