@@ -12,6 +12,8 @@ import click
 
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.report import console
+from vqa_pipe.pipeline.training import console as training_console
+from vqa_pipe.pipeline.training import recipe
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -32,6 +34,9 @@ def _finish(result: dict[str, Any], lines: Callable[[dict[str, Any]], Iterable[s
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), default="test", show_default=True)
+run_store_option = click.option("--store", metavar="STORE", help="[default: the one that the run was trained on]")
 dataset_option = click.option(
     "--dataset", required=True, metavar="NAME|FILE", help="A dataset's name, or a TOML manifest."
 )
@@ -55,6 +60,35 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def training_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What `train` and `ablate` share, with a flag for each value of a recipe."""
+    options = [
+        click.option("--store", metavar="STORE", help="[default: the only one in stores/]"),
+        click.option("--model", type=click.Choice(list(recipe.RECIPES)), help="[default: that of the dataset's paper]"),
+        click.option("--task", metavar="NAME", help="[default: each task in the store]"),
+        click.option("--recipe", type=click.Choice(["default", "paper"]), default="default", show_default=True),
+        click.option("--seed", type=int, default=0, show_default=True),
+        click.option("--out", metavar="RUN", help="[default: a folder in runs/]"),
+        click.option("--overwrite", is_flag=True, help="Discard what the runs' folders hold, and train anew."),
+        device_option,
+        click.option(
+            "--cache-gb",
+            type=click.FloatRange(0, 1e6),
+            help="Features to keep in memory.  [default: 2, or half a GPU's]",
+        ),
+    ]
+    for name, kind, text in recipe.settings():
+        if kind is bool:
+            options.append(click.option(f"{recipe.flag(name)}/{recipe.flag('no_' + name)}", default=None, help=text))
+        else:
+            options.append(
+                click.option(recipe.flag(name), type=click.Choice(kind) if isinstance(kind, tuple) else kind, help=text)
+            )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="vqa-pipe")
 def cli() -> None:
@@ -70,7 +104,7 @@ def cli() -> None:
 @backbone_option
 @click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
 @click.option("--precision", type=click.Choice(["auto", "fp32"]), default="auto", show_default=True)
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+@device_option
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
 @word_vectors_option
@@ -137,6 +171,93 @@ def verify(store: str, as_json: bool) -> None:
 
     result = verify(store)
     _finish(vars(result) | {"ok": result.ok}, console.verification_lines, as_json)
+
+
+@cli.command()
+@click.option(
+    "--variant",
+    default="full",
+    show_default=True,
+    help="blind; for MDAM mul-fusion, frame-only, caption-only, early-fusion or no-self-attn; for STA visual-only.",
+)
+@click.option("--seeds", type=click.IntRange(1, 1000), help="Train this many runs, from --seed on.")
+@training_options
+@json_option
+def train(as_json: bool, **options: Any) -> None:
+    """Train MDAM or STA on a store. The same command goes on with a run that was cut short.
+
+    Example: vqa-pipe train --store stores/tgif-qa.zarr --task action
+    """
+    from vqa_pipe.pipeline.training.train import train
+
+    _finish(train(**options), training_console.training_lines, as_json)
+
+
+@cli.command()
+@click.argument("run")
+@split_option
+@run_store_option
+@device_option
+@json_option
+def evaluate(run: str, as_json: bool, **options: Any) -> None:
+    """Score a run, an ensemble or a folder of them, beside what can be scored without looking.
+
+    Example: vqa-pipe evaluate runs/pororoqa-mdam
+    """
+    from vqa_pipe.pipeline.training.evaluate import evaluate
+
+    _finish(evaluate(run, **options), training_console.evaluation_lines, as_json)
+
+
+@cli.command()
+@click.argument("run")
+@split_option
+@click.option("--format", type=click.Choice(["jsonl", "movieqa"]), default="jsonl", show_default=True)
+@click.option("--out", metavar="FILE", help="[default: predictions-<split> in the run's folder]")
+@run_store_option
+@device_option
+@json_option
+def predict(run: str, as_json: bool, **options: Any) -> None:
+    """Write a run's answers as JSON Lines, or as a MovieQA submission.
+
+    Example: vqa-pipe predict runs/movieqa-mdam --format movieqa --out answers.txt
+    """
+    from vqa_pipe.pipeline.training.evaluate import predict
+
+    _finish(predict(run, **options), training_console.prediction_lines, as_json)
+
+
+@cli.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--trials", type=click.IntRange(0), default=60, show_default=True, help="Sets of weights to try.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--out", metavar="DIR", help="[default: ensemble/ beside the runs]")
+@click.option("--overwrite", is_flag=True, help="Replace the ensemble there.")
+@run_store_option
+@device_option
+@json_option
+def ensemble(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Mix runs, with weights chosen on validation, into one that evaluate and predict take.
+
+    Example: vqa-pipe ensemble runs/pororoqa-mdam-seeds
+    """
+    from vqa_pipe.pipeline.training.ensemble import ensemble
+
+    _finish(ensemble(runs, **options), training_console.ensemble_lines, as_json)
+
+
+@cli.command()
+@click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True, help="Runs for each row.")
+@training_options
+@json_option
+def ablate(as_json: bool, **options: Any) -> None:
+    """Train and print a paper's ablation table. The same command trains only what is missing.
+
+    Example: vqa-pipe ablate --store stores/pororoqa.zarr --seeds 3
+    """
+    from vqa_pipe.pipeline.training.ablate import ablate
+
+    _finish(ablate(**options), training_console.ablation_lines, as_json)
 
 
 def _fail(status: int, message: str) -> NoReturn:

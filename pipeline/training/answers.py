@@ -1,0 +1,90 @@
+"""The three kinds of answer: how each is learned, decided and marked."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from msgspec import Struct
+from torch import Tensor
+
+from vqa_pipe.pipeline.records import Question
+
+Kind = Literal["choice", "count", "word"]
+Loss = Callable[[Tensor, Tensor], Tensor]
+_HIGHEST_COUNT = 10  # TGIF-QA's; a dataset that counts further raises it
+
+
+def kind_of(question: Question) -> Kind | None:
+    """None for an open question with no label, which could be of either kind."""
+    if question.options:
+        return "choice"
+    return None if question.answer is None else "word" if isinstance(question.answer, str) else "count"
+
+
+class Answers(Struct, frozen=True):
+    """What a model can answer. Its *beliefs* are probabilities of options or classes, or an unrounded count."""
+
+    kind: Kind
+    classes: tuple[str, ...] = ()
+    highest_count: int = _HIGHEST_COUNT
+
+    @classmethod
+    def of(cls, kind: Kind, training: Sequence[Question]) -> "Answers":
+        labels = {question.answer for question in training}
+        if kind == "word":
+            return cls(kind, tuple(sorted(map(str, labels))))
+        if kind == "count":
+            return cls(kind, highest_count=max([_HIGHEST_COUNT, *(n for n in labels if isinstance(n, int))]))
+        return cls(kind)
+
+    @property
+    def metric(self) -> str:
+        return "mse" if self.kind == "count" else "accuracy"
+
+    def targets(self, questions: Sequence[Question]) -> np.ndarray:
+        """int64: options, counts or classes; -1 for a word that training never saw, which is thus always missed."""
+        if self.kind != "word":
+            return np.array([question.answer for question in questions], np.int64)
+        numbers: dict[object, int] = {word: number for number, word in enumerate(self.classes)}
+        return np.array([numbers.get(question.answer, -1) for question in questions], np.int64)
+
+    def beliefs(self, scores: Tensor) -> Tensor:
+        return scores if self.kind == "count" else scores.softmax(1)
+
+    def decide(self, beliefs: np.ndarray) -> np.ndarray:
+        if self.kind == "count":
+            return beliefs[:, 0].round().clip(0, self.highest_count).astype(np.int64)
+        return beliefs.argmax(1)
+
+    def marks(self, decided: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Each question's share of the metric: 1 or 0, or its squared error."""
+        return (decided - targets.astype(float)) ** 2 if self.kind == "count" else (decided == targets).astype(float)
+
+    def judge(self, beliefs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+        """The metric, and a smooth loss that breaks its ties: log loss, or the unrounded squared error."""
+        if self.kind == "count":
+            losses = (beliefs[:, 0] - targets) ** 2
+        else:
+            given = np.where(targets >= 0, beliefs[np.arange(len(targets)), targets], 0)
+            losses = -np.log(given.clip(1e-9))
+        return float(self.marks(self.decide(beliefs), targets).mean()), float(losses.mean())
+
+    def cost(self, metric: float) -> float:
+        """The metric, turned so that less is better."""
+        return metric if self.kind == "count" else -metric
+
+
+def _margins(scores: Tensor, targets: Tensor) -> Tensor:
+    """max(0, 1 + wrong - right) for each wrong option, and 0 for the right one."""
+    right = targets[:, None]
+    return (1 + scores - scores.gather(1, right)).relu().scatter(1, right, 0.0)
+
+
+LOSSES: dict[str, Loss] = {
+    "cross-entropy": F.cross_entropy,
+    "categorical-hinge": lambda scores, targets: _margins(scores, targets).amax(1).mean(),
+    "pairwise-hinge": lambda scores, targets: _margins(scores, targets).sum(1).mean(),
+    "squared-error": lambda scores, targets: torch.mean((scores[:, 0] - targets) ** 2),
+}

@@ -1,0 +1,81 @@
+"""Files that appear whole or not at all, and that say which format they are in."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vqa_pipe.pipeline.errors import InputError, Stopped, cause
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+T = TypeVar("T")
+
+
+class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path`."""
+    partial = path.parent / f".{path.name}{PARTIAL}"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with open(partial, "rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise Stopped(f"cannot write {path}: {cause(error)}. The same command goes on from here") from None
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def write_json(path: Path, value: Versioned) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_tensors(path: Path, description: Versioned, tensors: Mapping[str, Tensor]) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        save_file(on_host, partial, {"vqa-pipe": msgspec.json.encode(description).decode()})
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {cause(error)}") from None
+    except (msgspec.DecodeError, SafetensorError, KeyError, UnicodeError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged, or is not vqa-pipe's: {cause(error)}") from None
+
+
+def _decode(path: Path, data: bytes | str, kind: type[T]) -> T:
+    version = msgspec.json.decode(data, type=Versioned).format_version
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}: upgrade vqa-pipe")
+    return msgspec.json.decode(data, type=kind)
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    with reading(path):
+        return _decode(path, path.read_bytes(), kind)
+
+
+def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:
+    with reading(path), safe_open(path, "pt") as file:
+        return _decode(path, (file.metadata() or {})["vqa-pipe"], kind), {n: file.get_tensor(n) for n in file.keys()}  # noqa: SIM118

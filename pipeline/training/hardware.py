@@ -1,0 +1,60 @@
+"""Where a model runs, in what arithmetic, and how much it keeps in memory."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from vqa_pipe.pipeline.errors import Stopped, cause
+from vqa_pipe.pipeline.vision.embedder import choose_device
+from vqa_pipe.pipeline.vision.onednn import has_bf16
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_HOST_CACHE_GB = 2  # past this, the operating system's own cache serves nearly as well
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    cache_bytes: int
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto", cache_gb: float | None = None) -> "Hardware":
+        chosen = choose_device(device)
+        on_gpu = chosen.type == "cuda"
+        if precision == "auto":
+            # Under autocast cuDNN's LSTM runs in fp16, so a GPU needs loss scaling whatever the rest uses.
+            precision = "fp16" if on_gpu else "bf16" if has_bf16() else "fp32"
+        if cache_gb is None:
+            cache_gb = torch.cuda.mem_get_info(chosen)[0] / 2e9 if on_gpu else _HOST_CACHE_GB
+        return cls(chosen, precision, int(cache_gb * 1e9))
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, _DTYPES[self.precision] if mixed else None, enabled=mixed)
+
+    def scaler(self) -> torch.GradScaler:
+        needed = self.precision == "fp16" or (self.device.type == "cuda" and self.precision != "fp32")
+        return torch.GradScaler(self.device.type, enabled=needed)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Repeatable arithmetic (on a CPU ours already is), and a plain message when memory runs out."""
+        if self.device.type != "cuda":
+            yield
+            return
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            with torch.cuda.device(self.device):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise Stopped(
+                f"{self.device} is out of memory: lower --cache-gb or --batch-size ({cause(error)})"
+            ) from None
+        finally:
+            torch.use_deterministic_algorithms(before[0], warn_only=before[1])

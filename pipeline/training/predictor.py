@@ -1,0 +1,91 @@
+"""A trained run, or an ensemble of them, as something that answers a store's questions."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.store.reader import Store, open_store
+from vqa_pipe.pipeline.training.answerer import Answerer
+from vqa_pipe.pipeline.training.answers import Answers
+from vqa_pipe.pipeline.training.files import Versioned, read_json
+from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.runs import ENSEMBLE, Run, find_runs
+from vqa_pipe.pipeline.training.tasks import Task, load_task
+from vqa_pipe.pipeline.training.train import StoreLike, find_store
+
+log = logging.getLogger(__name__)
+
+
+class Member(Struct, frozen=True):
+    run: str  # relative to the ensemble's folder
+    weight: float
+    checksum: str  # of its best checkpoint
+
+
+class Ensemble(Versioned, frozen=True, kw_only=True):
+    members: list[Member]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    folder: Path
+    runs: list[Run]
+    weights: list[float]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Predictor":
+        if Run(folder).exists():
+            return cls(folder, [Run(folder)], [1.0])
+        members = read_json(folder / ENSEMBLE, Ensemble).members
+        runs = [Run(folder / member.run) for member in members]
+        for run, member in zip(runs, members, strict=True):
+            if run.checksum() != member.checksum:
+                raise InputError(f"{run.folder} has changed since {folder} was made: run `vqa-pipe ensemble` again")
+        return cls(folder, runs, [member.weight for member in members])
+
+    @classmethod
+    def below(cls, path: str | os.PathLike[str]) -> list["Predictor"]:
+        return [cls.open(folder) for folder in find_runs(path)]
+
+    def task(self, store: StoreLike) -> tuple[Store, Task]:
+        """Its task, in the store given or in the one that it was trained on."""
+        settings = self.runs[0].settings()
+        try:
+            opened = open_store(settings.store) if store is None else find_store(store)
+        except InputError as error:
+            raise error if store else InputError(f"{error}. If the store has moved, name it with --store") from None
+        return opened, load_task(opened, settings.recipe.task)
+
+    def each(
+        self, store: Store, task: Task, questions: Sequence[Question], device: str
+    ) -> Iterator[tuple[Answers, np.ndarray]]:
+        """Each run's beliefs, with one model in memory at a time."""
+        for run in self.runs:
+            if not run.best.exists():
+                raise InputError(f"{run.folder} has no checkpoint yet: run its `vqa-pipe train` command again")
+            if not run.finished():
+                log.warning("%s is not finished; its best checkpoint so far is used", run.folder)
+            answerer = Answerer.load(run.best)
+            kind = answerer.answers.kind
+            if (task.kind or ("word" if kind == "choice" else kind)) != kind:
+                raise InputError(f"{store.url}: task {task.name} has another kind of answer than {run.folder} gives")
+            answerer.adopt(store)
+            hardware = Hardware.choose(device, answerer.recipe.precision, cache_gb=0)
+            with hardware.running():
+                beliefs = answerer.beliefs(answerer.dataset(store, questions, hardware), hardware)
+            if not np.isfinite(beliefs).all():
+                raise InputError(f"{run.best} gives scores that are not finite: train it again with --precision fp32")
+            yield answerer.answers, beliefs
+
+    def beliefs(
+        self, store: Store, task: Task, questions: Sequence[Question], device: str
+    ) -> tuple[Answers, np.ndarray]:
+        answers, beliefs = zip(*self.each(store, task, questions, device), strict=True)
+        return answers[0], np.average(beliefs, 0, self.weights)

@@ -1,0 +1,56 @@
+"""A store's questions, by task and split."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.hashing import fingerprint
+from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.training.answers import Kind, kind_of
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    kind: Kind | None  # None if its questions are open and none has a label
+    questions: dict[str, list[Question]]  # by split: those whose clips are all in the store
+    missing: Counter[str]  # by split: how many others there are
+    held_out: bool  # the store has no validation questions, so these were taken from training
+
+    def labelled(self, split: str) -> list[Question]:
+        return [question for question in self.questions[split] if question.answer is not None]
+
+
+def task_names(store: Store) -> list[str]:
+    store.text()
+    names = sorted({question.task for question in store.questions(include_missing=True)})
+    if not names:
+        raise InputError(f"{store.url} holds no questions: put a questions.csv beside the videos, and extract again")
+    return names
+
+
+def load_task(store: Store, name: str | None = None) -> Task:
+    """The task of this name, or the store's only one."""
+    names = task_names(store)
+    if name is None and len(names) == 1:
+        name = names[0]
+    if name is None or name not in names:
+        raise InputError(f"{store.url} has no task {name!r}: choose from {', '.join(names)}")
+    present = [question for question in store.questions() if question.task == name]
+    everything = [question for question in store.questions(include_missing=True) if question.task == name]
+    kinds = {kind for question in everything if (kind := kind_of(question))}
+    if len(kinds) > 1 or ("choice" in kinds and not all(question.options for question in everything)):
+        raise InputError(f"{store.url}: task {name} mixes kinds of answer; give each kind a task of its own")
+
+    splits = {split: [question for question in present if question.split == split] for split in SPLITS}
+    held_out = all(question.answer is None for question in splits["val"])
+    if held_out:
+        stories = sorted({q.clips for q in splits["train"] if q.answer is not None}, key=fingerprint)
+        chosen = set(stories[: -(-len(stories) // 10)] if len(stories) > 1 else ())
+        splits["val"] += [question for question in splits["train"] if question.clips in chosen]
+        splits["train"] = [question for question in splits["train"] if question.clips not in chosen]
+    missing = Counter[str](q.split for q in everything) - Counter[str](q.split for q in present)
+    return Task(name, next(iter(kinds), None), splits, missing, held_out)

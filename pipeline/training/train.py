@@ -1,0 +1,193 @@
+"""From a command's options to runs: what to train, checked before any of it starts, and where each run goes."""
+
+import logging
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor, wait
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import quote
+
+import xxhash
+
+from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.hashing import fingerprint
+from vqa_pipe.pipeline.store.reader import Store, open_store
+from vqa_pipe.pipeline.training.answerer import check_inputs
+from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.loop import Trainer
+from vqa_pipe.pipeline.training.recipe import Recipe, resolve_recipe
+from vqa_pipe.pipeline.training.runs import Run, Settings
+from vqa_pipe.pipeline.training.tasks import Task, load_task, task_names
+
+log = logging.getLogger(__name__)
+StoreLike = Store | str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. Call it in any process that sees the store and the folder; a second call does what is left."""
+
+    folder: Path
+    settings: Settings
+    device: str = "auto"
+    cache_gb: float | None = None
+    overwrite: bool = False
+
+    def __call__(self, store: Store | None = None) -> dict[str, Any]:
+        run, recipe = Run(self.folder), self.settings.recipe
+        reused = not self.overwrite and run.finished() and run.best.exists()
+        if reused:
+            log.info("%s is finished already; --overwrite trains it again", self.folder)
+        else:
+            store = store or open_store(self.settings.store)
+            task = load_task(store, recipe.task)
+            if data_fingerprint(store, task) != self.settings.data_fingerprint:
+                raise Stopped(f"{store.url} changed while runs were waiting to start: run the command again")
+            hardware = Hardware.choose(self.device, recipe.precision, self.cache_gb)
+            with run.claimed(self.settings, self.overwrite), hardware.running():
+                _announce(self.folder, task, recipe, hardware)
+                Trainer(store, task, recipe, hardware).fit(run)
+        history = run.history()
+        best = [line for line in history if line["best"]][-1]
+        return {
+            "run": str(self.folder),
+            **{name: getattr(recipe, name) for name in ("model", "task", "variant", "seed", "epochs")},
+            "best_epoch": best["epoch"],
+            **{name: value for name, value in best.items() if name.startswith("val_")},
+            "reused": reused,
+        }
+
+
+def _announce(folder: Path, task: Task, recipe: Recipe, hardware: Hardware) -> None:
+    log.info(
+        "%s: %s %s on %s, %s in %s; %d training and %d validation questions%s, %d more with a missing clip",
+        *(folder, recipe.model.upper(), recipe.variant, task.name, hardware.device, hardware.precision),
+        *(len(task.labelled("train")), len(task.labelled("val"))),
+        " (a tenth of the training clips, held out)" if task.held_out else "",
+        task.missing["train"] + task.missing["val"],
+    )
+
+
+def data_fingerprint(store: Store, task: Task) -> str:
+    """Changes with anything that training or validation reads."""
+    splits = [[(q.clips, q.text, q.options, q.answer) for q in task.labelled(split)] for split in ("train", "val")]
+    clips = sorted({clip for split in splits for story, *_ in split for clip in story} & store.entries.keys())
+    text = store.text()
+    vectors = None if text.vectors is None else (text.vocabulary, xxhash.xxh3_64_hexdigest(text.vectors.tobytes()))
+    return fingerprint(splits, [(store.entries[c].checksum, store.entries[c].captions) for c in clips], vectors)
+
+
+def find_store(store: StoreLike) -> Store:
+    """The store given, or the only one in stores/."""
+    if store is not None:
+        return store if isinstance(store, Store) else open_store(store)
+    found = sorted(Path("stores").glob("*.zarr"))
+    if not found:
+        raise InputError("there is no store in stores/: make one with `vqa-pipe extract`, or name one with --store")
+    if len(found) > 1:
+        raise InputError(f"name a store with --store: there are {', '.join(map(str, found))}")
+    return open_store(found[0])
+
+
+class Planner:
+    """Makes the jobs of one command."""
+
+    def __init__(self, store: StoreLike, model: str | None, task: str | None, recipe: str) -> None:
+        self.store, self.recipe_name = find_store(store), recipe
+        self.name = PurePosixPath(self.store.url).name.removesuffix(".zarr")
+        self._model = model or self.store.training.get("model")
+        tasks = [load_task(self.store, name) for name in ([task] if task else task_names(self.store))]
+        problems = {each.name: problem for each in tasks if (problem := self._problem(each))}
+        if len(problems) == len(tasks):
+            raise InputError(f"{self.store.url}: {problems[tasks[0].name]}")
+        for problem in problems.values():
+            log.warning("left out: %s", problem)
+        self.tasks = [each for each in tasks if each.name not in problems]
+        self._fingerprints = {each.name: data_fingerprint(self.store, each) for each in self.tasks}
+
+    def model(self, task: Task) -> str:
+        """The one asked for, or the manifest's; otherwise MDAM where it can run, and STA elsewhere."""
+        settings = self.store.root.settings
+        captions = settings is not None and settings.sampling == "midpoints"
+        return str(self._model or ("mdam" if captions and task.kind == "choice" else "sta"))
+
+    def _problem(self, task: Task) -> str | None:
+        if not task.labelled("train"):
+            missing = f" ({task.missing['train']} lack their clips)" if task.missing["train"] else ""
+            return f"task {task.name} has no labelled training questions{missing}"
+        if not task.labelled("val"):
+            return f"task {task.name} has questions on one training clip alone, and none for validation"
+        if self.model(task) == "mdam" and task.kind != "choice":
+            return f"task {task.name} has no options for MDAM to choose from; use --model sta"
+        return None
+
+    def settings(self, task: Task, overrides: dict[str, Any]) -> Settings:
+        overrides = {name: value for name, value in overrides.items() if value is not None} | {"task": task.name}
+        recipe = resolve_recipe(self.store.training, self.model(task), self.recipe_name, overrides)
+        check_inputs(self.store, recipe)
+        return Settings(
+            recipe=recipe,
+            dataset=self.store.dataset,
+            store=self.store.url,
+            store_fingerprint=self.store.fingerprint,
+            data_fingerprint=self._fingerprints[task.name],
+            versions={package: version(package) for package in ("vqa-pipe", "torch")},
+        )
+
+
+def run_jobs(jobs: Sequence[Job], store: Store, executor: Executor | None) -> list[dict[str, Any]]:
+    for job in jobs:
+        Run(job.folder).check(job.settings, job.overwrite)
+        for parent in job.folder.parents:
+            if Run(parent).exists():
+                raise InputError(f"{parent} holds one run, and cannot hold others: name another --out")
+    if executor is None:
+        return [job(store) for job in jobs]
+    futures = [executor.submit(Job.__call__, replace(job, folder=job.folder.absolute())) for job in jobs]
+    wait(futures)  # one run's failure does not cut the others short
+    return [future.result() for future in futures]
+
+
+def train(
+    store: StoreLike = None,
+    *,
+    model: str | None = None,
+    task: str | None = None,
+    variant: str = "full",
+    recipe: str = "default",
+    seed: int = 0,
+    seeds: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    cache_gb: float | None = None,
+    executor: Executor | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train each task of a store, once or with `seeds` seeds from `seed` on. `runs` lists each run's summary.
+
+    `settings` override the recipe's values. Runs go one after another, or to `executor`, whose workers must be
+    processes: threads would share their random numbers.
+    """
+    planner = Planner(store, model, task, recipe)
+    jobs = []
+    for each in planner.tasks:
+        if out is None:
+            words = (planner.name, planner.model(each), variant != "full" and variant, recipe != "default" and recipe)
+            folder = Path("runs", "-".join([word for word in words if word] + ["seeds"] * bool(seeds)))
+        else:
+            folder = Path(out)
+        if len(task_names(planner.store) if out is None else planner.tasks) > 1:
+            folder /= folder_name(each.name)
+        for number in range(seed, seed + (seeds or 1)):
+            resolved = planner.settings(each, settings | {"variant": variant, "seed": number})
+            jobs.append(Job(folder / f"seed-{number}" if seeds else folder, resolved, device, cache_gb, overwrite))
+    return {"runs": run_jobs(jobs, planner.store, executor)}
+
+
+def folder_name(task: str) -> str:
+    """A task is named by the user's own table, and must not lead out of the run's folder."""
+    return quote(task, safe=" ").replace(".", "%2E")
