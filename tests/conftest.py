@@ -19,3 +19,16 @@ def shared():
     if not (path / "media").is_dir():
         pytest.skip("real media and annotations are absent; set VQA_PIPE_SHARED to their folder")
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The options that choose a tiny backbone with seeded weights."""
+    import timm
+    import torch
+
+    from tests.reference import TINY, seeded
+
+    weights = tmp_path_factory.mktemp("weights") / "tiny.pth"
+    torch.save(seeded(timm.create_model(TINY)).state_dict(), weights)
+    return {"backbone": TINY, "weights": weights}

@@ -59,7 +59,7 @@ class FrameRequest:
 
     def root(self) -> Root:
         """A new store's description. This fetches the weights and loads the model."""
-        values = self.known() | {"weights_sha256": self.weights_sha256}
+        values: dict[str, Any] = self.known() | {"weights_sha256": self.weights_sha256}
         values |= {"preprocess": self.backbone.preprocess, "width": self.backbone.width}
         parts, dataset = f"parts-{stage_fingerprint('write', values)}", values.pop("dataset")
         settings = FrameSettings(**values, weights_file=self.weights_file.name if self.weights_file else None)

@@ -48,7 +48,7 @@ def _damaged_clips(store: Store) -> dict[str, str]:
     parts: dict[str, list[str]] = {}
     for clip, entry in store.entries.items():
         parts.setdefault(entry.part, []).append(clip)
-    damaged = {}
+    damaged: dict[str, str] = {}
     for part, clips in parts.items():
         bad = _unreadable_by_zarr(store, part, clips)
         for clip in clips:

@@ -1,11 +1,14 @@
 """Text files to strings."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import chardet
 
 from vqa_pipe.pipeline.errors import InputError, cause
+
+log = logging.getLogger(__name__)
 
 COMMON_ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
@@ -20,6 +23,8 @@ def read_text_file(path: Path, encodings: Sequence[str] = COMMON_ENCODINGS, enco
         if encoding is None:
             data = path.read_bytes()
             encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=encodings)["encoding"]
+            if encoding and not encoding.lower().startswith(("ascii", "utf")):
+                log.info("%s is not UTF-8; it is read as %s", path, encoding)
         return path.read_text(encoding or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise InputError(f"{path}: {cause(error)}") from None

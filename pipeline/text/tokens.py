@@ -22,6 +22,6 @@ def tokenise(sentences: Sequence[str]) -> tuple[list[str], Ragged]:
     if pieces:
         import spacy
 
-        for tokens in spacy.blank("en").tokenizer.pipe(pieces):  # type: ignore[attr-defined]
+        for tokens in spacy.blank("en").tokenizer.pipe(pieces):  # type: ignore[union-attr]
             piece_tokens.append([vocabulary.setdefault(token.text, len(vocabulary)) for token in tokens])
     return list(vocabulary), Ragged.from_rows(piece_tokens).join(Ragged.from_rows(sentence_pieces))

@@ -133,10 +133,11 @@ def _first_vector(path: str, stream: IO[bytes]) -> tuple[int, bytes, int]:
         fields = line.split()
         if len(fields) > 2 and all(map(_is_number, fields[1:])):
             return number, line, len(fields) - 1
-        if len(fields) > 2 and any(map(_is_number, fields[1:])) and re.search(rb"\d[.,]\d", line):
+        if len(re.findall(rb"\d[.,]\d", line)) > 1:
             break  # meant as a vector, so it must not be passed over as a title
     raise InputError(
-        f"{path}, line {number}: expected UTF-8 text with a word and its numbers on each line, separated by spaces"
+        f"{path}, line {number}: expected UTF-8 text with LF or CRLF line ends, "
+        "and on each line a word and its numbers, separated by spaces"
     )
 
 

@@ -18,8 +18,8 @@ _OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif,gif_pipe,apng,mpeg,mpegts,mpegvideo,m4v,h264,hevc,obu,flv,asf,ogg,mxf,"
     "dv,rm,ivf,nut,yuv4mpegpipe,mjpeg,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe",
     "protocol_whitelist": "file",
-    "max_pixels": str(limits.FRAME_PIXELS),
 }
+DECODER_OPTIONS = {"max_pixels": str(limits.FRAME_PIXELS)}
 _CUT_SHORT = "the file is cut short"
 
 
@@ -30,7 +30,9 @@ def open_container(path: str) -> Iterator[InputContainer]:
             raise ClipError("it is not a regular file" if os.path.exists(path) else "the file is missing")
         if os.path.getsize(path) == 0:
             raise ClipError("the file is empty")
-        container = av.open(f"file:{os.path.abspath(path)}", options=_OPTIONS, metadata_errors="replace")
+        container = av.open(
+            f"file:{os.path.abspath(path)}", options=_OPTIONS | DECODER_OPTIONS, metadata_errors="replace"
+        )
     except (PermissionError, MemoryError) as error:
         raise ClipError(cause(error)) from None
     except (av.FFmpegError, OSError) as error:

@@ -44,7 +44,7 @@ class DecordVideo:
                     self._beat()
                 pixels, position = reader.next().asnumpy(), index + 1
                 if index in expected and not _alike(pixels, np.asarray(expected[index])):
-                    raise _refusal("gives other pixels than a player (it ignores mirroring and colour tags)")
+                    raise _refusal("gives other pixels than a player shows")
                 yield index, Image.fromarray(pixels)
         except (decord.DECORDError, StopIteration):
             raise _refusal(f"cannot decode past frame {position}") from None

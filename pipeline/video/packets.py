@@ -76,7 +76,8 @@ class Packets:
         """From the frames' times in ticks. Where one is missing or the clock jumps back, play goes on at its pace."""
         if self.decode_times_only and len(stamps) == len(self.rows) and _NO_TIME not in self.rows["dts"]:
             stamps = self.rows["dts"].tolist()
-        ticks, shift, next_tick = [], 0.0, self.start_seconds / self.tick_seconds
+        ticks: list[float] = []
+        shift, next_tick = 0.0, self.start_seconds / self.tick_seconds
         for stamp, duration in zip(stamps, durations, strict=True):
             if stamp is not None and ticks and stamp + shift < ticks[-1]:
                 shift = next_tick - stamp

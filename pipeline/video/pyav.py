@@ -13,7 +13,7 @@ from PIL import Image
 
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import ClipError, cause
-from vqa_pipe.pipeline.video.container import check_whole, open_container, video_streams
+from vqa_pipe.pipeline.video.container import DECODER_OPTIONS, check_whole, open_container, video_streams
 from vqa_pipe.pipeline.video.images import on_black
 from vqa_pipe.pipeline.video.packets import Packets
 
@@ -84,13 +84,13 @@ class PyAVVideo:
             stream = self._decoding(container)
             codec = stream.codec_context
             # H.264 marks the frames that no other refers to. HEVC's mark holds only within a temporal layer.
-            unwanted = "NONREF" if codec.name == "h264" else "DEFAULT"
+            skips = codec.name == "h264"
             packets = (packet for packet in container.demux(stream) if packet.size)
             for number, packet in zip(range(np.flatnonzero(needed)[-1] + 1), packets, strict=False):
                 self._beat()
                 if not needed[number]:
                     continue
-                codec.skip_frame = "DEFAULT" if packet.pts in wanted else unwanted
+                codec.skip_frame = "NONREF" if skips and packet.pts not in wanted else "DEFAULT"
                 frames = codec.decode(packet)
                 if number + 1 == len(needed) or not needed[number + 1]:
                     frames += codec.decode(None)
@@ -114,6 +114,8 @@ class PyAVVideo:
                 except av.FFmpegError as error:
                     if not stamps and not packet.is_keyframe:
                         continue  # a recording may start in the middle of a group of pictures
+                    if not stamps and isinstance(error, av.ArgumentError):  # all that FFmpeg says of `max_pixels`
+                        raise ClipError(f"it is damaged, or {_TOO_LARGE}") from None
                     raise ClipError(f"it is damaged after frame {len(stamps)} ({cause(error)})") from None
                 for frame in frames:
                     assert isinstance(frame, av.VideoFrame)
@@ -131,7 +133,7 @@ class PyAVVideo:
         stream = container.streams[self.stream_index]
         assert isinstance(stream, VideoStream)
         stream.codec_context.thread_count = 1  # clips are decoded side by side instead
-        stream.codec_context.options = {"max_pixels": str(limits.FRAME_PIXELS)}
+        stream.codec_context.options = dict(DECODER_OPTIONS)
         return stream
 
     def _picture(self, frame: av.VideoFrame) -> Image.Image:

@@ -45,7 +45,7 @@ def _read_state(path: Path) -> dict[str, torch.Tensor]:
     try:
         with open(path, "rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        state: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
         state = state.get("state_dict", state)
         return {key.removeprefix("module."): value.detach() for key, value in state.items()}
     except Exception:

@@ -4,14 +4,21 @@ from PIL import Image
 
 from vqa_pipe.pipeline.records import Preprocess
 
+_MOST_ASPECT = 32  # past this, resizing the whole of a thin strip could take gigabytes
+
 
 def crop(image: Image.Image, preprocess: Preprocess) -> Image.Image:
-    """torchvision's `Resize` and `CenterCrop`, computing only the pixels that the crop keeps."""
-    short, side = min(image.size), preprocess.crop
-    box = []
-    for length in image.size:
-        resized = preprocess.resize if preprocess.squash else int(preprocess.resize * length / short)
-        start = round((resized - side) / 2)
-        box.append((start * length / resized, (start + side) * length / resized))
-    (left, right), (top, bottom) = box
-    return image.resize((side, side), Image.Resampling[preprocess.interpolation.upper()], (left, top, right, bottom))
+    """torchvision's `Resize` and `CenterCrop`, to the bit: a change of one level can cost 0.0002 in cosine."""
+    short, side, method = min(image.size), preprocess.crop, Image.Resampling[preprocess.interpolation.upper()]
+    width, height = (
+        preprocess.resize if preprocess.squash else int(preprocess.resize * length / short) for length in image.size
+    )
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    if max(width, height) <= _MOST_ASPECT * preprocess.resize:
+        return image.resize((width, height), method).crop((left, top, left + side, top + side))
+    x, y = image.width / width, image.height / height
+    return image.resize(
+        (side, side),
+        method,
+        (left * x, top * y, min(image.width, (left + side) * x), min(image.height, (top + side) * y)),
+    )

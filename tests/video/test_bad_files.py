@@ -1,0 +1,98 @@
+"""A file that is not a whole video fails by name, and never passes as a shorter one."""
+
+import random
+import socket
+import struct
+
+import pytest
+
+from tests.media import make_gif, make_video, run_ffmpeg
+from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.errors import ClipError
+from vqa_pipe.pipeline.records import Clip
+from vqa_pipe.pipeline.video.fetch import fetch_frames
+
+
+def fetch(path, steps=4):
+    return fetch_frames(str(path.parent), Clip("clip", (path.name,)), steps, lambda image: None)[0]
+
+
+@pytest.mark.parametrize("content, cause", [(b"", "empty"), (b"<html>404</html>", "not a video"), (None, "missing")])
+def test_not_a_video(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "a.mp4").write_bytes(content)
+    with pytest.raises(ClipError, match=f"a.mp4: .*{cause}"):
+        fetch(tmp_path / "a.mp4")
+
+
+def test_sound_alone(tmp_path):
+    run_ffmpeg("-f", "lavfi", "-i", "sine=d=1", tmp_path / "sound.mp4")
+    with pytest.raises(ClipError, match=r"sound.mp4: it has no video stream"):
+        fetch(tmp_path / "sound.mp4")
+
+
+@pytest.mark.parametrize(
+    "name, args",
+    [
+        ("index_last.mp4", ""),
+        ("index_first.mp4", "-movflags faststart"),
+        ("fragments.mp4", "-g 5 -movflags frag_keyframe+empty_moov"),
+        ("a.mkv", ""),
+        ("a.webm", "-c:v libvpx"),
+        ("a.avi", ""),
+        ("a.flv", ""),
+        ("a.gif", ""),
+    ],
+)
+def test_a_download_cut_short(tmp_path, name, args):
+    path = make_video(tmp_path / name, args=args)
+    data = path.read_bytes()
+    assert fetch(path).frame_indices == (2, 7, 12, 17)
+    for seed in range(12):
+        path.write_bytes(data[: random.Random(seed).randrange(20, len(data) * 9 // 10)])
+        with pytest.raises(ClipError, match=name):
+            fetch(path, 1)
+
+
+def test_a_gif_without_its_trailer_or_with_bytes_after_it_is_whole(tmp_path):
+    data = make_gif(tmp_path / "a.gif", 8).read_bytes()
+    for variant in (data[:-1], data + b"\0\0junk"):
+        (tmp_path / "a.gif").write_bytes(variant)
+        assert fetch(tmp_path / "a.gif").frame_indices == (1, 3, 5, 7)
+
+
+def test_damage_inside_a_frame_is_not_painted_over(tmp_path):
+    path = make_video(tmp_path / "a.mp4", size="320x240", args="-pix_fmt yuv420p")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3 : len(data) // 3 + 3000] = bytes(3000)
+    path.write_bytes(data)
+    with pytest.raises(ClipError, match=r"a.mp4: it is damaged"):
+        fetch(path, 20)
+
+
+def test_a_playlist_opens_nothing_else(tmp_path):
+    make_video(tmp_path / "other.ts")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/other.ts"
+        playlists = ["ffconcat version 1.0\nfile other.ts\n"]
+        playlists += [
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{to}\n#EXT-X-ENDLIST\n" for to in ("other.ts", url)
+        ]
+        for playlist in playlists:
+            for name in ("posing.mp4", "posing.m3u8"):
+                (tmp_path / name).write_text(playlist)
+                with pytest.raises(ClipError, match="not a video"):
+                    fetch(tmp_path / name)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_limits(tmp_path, monkeypatch):
+    data = make_gif(tmp_path / "a.gif", 8).read_bytes()
+    (tmp_path / "huge.gif").write_bytes(data[:6] + struct.pack("<HH", 12000, 12000) + data[10:])
+    with pytest.raises(ClipError, match="limit"):
+        fetch(tmp_path / "huge.gif")
+    monkeypatch.setattr(limits, "FRAMES_PER_FILE", 7)
+    with pytest.raises(ClipError, match="limit of 7 frames"):
+        fetch(tmp_path / "a.gif")
