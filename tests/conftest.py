@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.media import make_gif
+from vqa_pipe.pipeline import extract
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
@@ -32,3 +35,19 @@ def tiny(tmp_path_factory):
     weights = tmp_path_factory.mktemp("weights") / "tiny.pth"
     torch.save(seeded(timm.create_model(TINY)).state_dict(), weights)
     return {"backbone": TINY, "weights": weights}
+
+
+@pytest.fixture(scope="session")
+def options(tmp_path_factory, tiny):
+    """The options that extract 120 small GIFs."""
+    root = tmp_path_factory.mktemp("gifs")
+    for seed in range(120):
+        make_gif(root / f"{seed}.gif", 8, seed)
+    (root / "questions.csv").write_text("video,question,answer\n7.gif,What is it?,noise\n")
+    return {"dataset": "folder", "root": root, "frames": 8} | tiny
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, options):
+    """Their store, from one undisturbed local run."""
+    return extract(**options, out=tmp_path_factory.mktemp("store")).store

@@ -1,31 +1,37 @@
 """`extract`: bring a store up to date with a dataset."""
 
+import dataclasses
 import os
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from vqa_pipe.pipeline.cluster.place import Place, local_devices
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.layout import require
 from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.records import FrameSettings
 from vqa_pipe.pipeline.run.clock import Clock
-from vqa_pipe.pipeline.run.local import LocalRunner
+from vqa_pipe.pipeline.run.local import usable_cores
 from vqa_pipe.pipeline.run.options import Options
 from vqa_pipe.pipeline.run.progress import frame_progress
 from vqa_pipe.pipeline.run.settings import FrameRequest, differs, root_settings
 from vqa_pipe.pipeline.run.stages import STAGES, stage_fingerprint
 from vqa_pipe.pipeline.run.survey import Survey, survey
-from vqa_pipe.pipeline.run.task import Outcome, Task, expected_slots
+from vqa_pipe.pipeline.run.task import Engine, Outcome, Task, expected_slots
 from vqa_pipe.pipeline.run.text import TextWork, plan_text
 from vqa_pipe.pipeline.store.files import files_at
 from vqa_pipe.pipeline.store.format import Failed, Root
 from vqa_pipe.pipeline.store.reader import Store, open_store, read_root
 from vqa_pipe.pipeline.store.text import write_text
 from vqa_pipe.pipeline.store.writer import PartWriter, prepare_store
+
+if TYPE_CHECKING:
+    from vqa_pipe.pipeline.cluster.runner import ClusterRunner
 
 MOST_REPLACED = 100
 _TEXT_ROUNDS = 10
@@ -129,9 +135,7 @@ class _Job:
             runner = None
             if self.work.todo and root.settings:
                 with self.clock.timing("loading the model"):
-                    runner = stack.enter_context(
-                        closing(LocalRunner(self.request, root.settings, self.options.device, self.options.cores))
-                    )
+                    runner = stack.enter_context(closing(self._runner(root.settings)))
 
             # Everything that can be checked has been. From here on the store changes.
             store = prepare_store(self.files, root, self.options.overwrite, self.store)
@@ -154,6 +158,24 @@ class _Job:
             with self.clock.timing("text"):
                 store = self._settle_text()
         return self.result(outcome, store)
+
+    def _runner(self, settings: FrameSettings) -> "Engine | ClusterRunner":
+        from vqa_pipe.pipeline.vision.embedder import choose_device
+
+        options, todo = self.options, self.work.todo
+        place = Place(options.scheduler, options.scheduler_file, options.cluster, options.client, [], options.cores)
+        if not place.is_named:
+            place = dataclasses.replace(
+                place, devices=[str(choose_device(name)) for name in local_devices(options.device)][: len(todo)]
+            )
+        if place.is_here:
+            return Engine(self.request.backbone, settings, place.devices[0], options.cores or usable_cores())
+        from vqa_pipe.pipeline.cluster.remote import Setup
+        from vqa_pipe.pipeline.cluster.runner import ClusterRunner
+
+        device, cores = (options.device, options.cores) if place.is_named else ("auto", None)
+        source = os.path.abspath(self.folder / todo[0].sources[0])
+        return ClusterRunner(place, Setup(settings, self.request.weights, device, cores, source, self.files))
 
     def _root(self) -> Root:
         root = self.store.root if self.store else Root(dataset=self.manifest.name)

@@ -91,6 +91,10 @@ class Engine:
         finally:
             self._idle_pools.append(pool)
 
+    @property
+    def is_idle(self) -> bool:
+        return len(self._idle_pools) == len(self._pools)
+
     def close(self) -> None:
         self.closed = True
         for pool in self._pools:

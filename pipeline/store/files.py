@@ -121,7 +121,8 @@ class RemoteFiles:
 
     def children(self) -> list[str]:
         with suppress(FileNotFoundError), _as_os_error():
-            return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._root, detail=False)]
+            names = [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._root, detail=False)]
+            return [name for name in names if not name.startswith(_TEMPORARY)]
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
@@ -158,6 +159,24 @@ def _as_os_error() -> Iterator[None]:
 
 
 Files = LocalFiles | RemoteFiles
+
+
+@contextmanager
+def probe(files: Files) -> Iterator[str]:
+    """The name of a file that lies in the store for a while, to learn who can see it. It leaves no trace."""
+    folder = _TEMPORARY + uuid.uuid4().hex
+    was_there = isinstance(files, RemoteFiles) or os.path.exists(files.url)
+    try:
+        files.replace(f"{folder}/probe", b"probe")
+    except OSError as error:
+        raise InputError(f"cannot write to {files.url}: {cause(error)}") from None
+    try:
+        yield f"{folder}/probe"
+    finally:
+        with suppress(OSError):
+            files.remove(folder)
+            if not was_there:
+                os.rmdir(files.url)
 
 
 def files_at(location: str | os.PathLike[str]) -> Files:

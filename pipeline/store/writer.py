@@ -77,6 +77,10 @@ class PartWriter:
         newest = max(store.records, default="0").partition("-")[0]
         return cls(store.files, store.root, int(newest) + 1)
 
+    def is_as_new(self, entry: Done) -> bool:
+        """Whether this writer, or a later one, computed the entry's rows."""
+        return entry.part >= f"{self.generation:06d}"
+
     def write(self, clips: Mapping[str, Computed | Done | Failed], made_with: dict[str, str] | None = None) -> None:
         """Publish one part. A `Done` amends a clip's entry, and leaves its rows where they are."""
         from vqa_pipe.pipeline.store.arrays import encode_part

@@ -27,7 +27,8 @@ class Row(NamedTuple):
     position: int
 
     def is_ready(self) -> bool:
-        return self.batch.future is not None and self.batch.future.done()
+        future = self.batch.future
+        return future is not None and future.done() and not future.cancelled() and future.exception() is None
 
     def features(self) -> np.ndarray:
         assert self.batch.future is not None, "flush first"

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 CHECKED_FRAMES = 8
 CHECK_COSINE = 0.9997  # the promise is 0.9995, and frames that are not checked need a margin
-_CPU_BATCH, _GPU_BATCH = 4, 128  # on a CPU, small batches stay in the cache
+_CPU_BATCH, _GPU_BATCH = 8, 128  # on a CPU, small batches stay in the cache
 _GPU_LANES = 2  # one copies while the other computes
 
 
@@ -46,7 +46,7 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"--device {name} is not auto, cpu, cuda or cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu or auto")
-    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device("cpu")
+    return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device("cpu")
 
 
 def ladder(backbone: Backbone, device: torch.device, precision: Precision) -> list[Arithmetic]:

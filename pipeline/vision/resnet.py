@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from vqa_pipe.pipeline.vision import onednn
+from vqa_pipe.pipeline.vision import onednn, winograd
 
 _PLAIN_MODULES = {
     *("ResNet", "Sequential", "BasicBlock", "Bottleneck", "Conv2d", "BatchNorm2d", "ReLU", "MaxPool2d"),
@@ -44,27 +44,26 @@ class PortableConv:
         return y.relu_() if relu else y
 
 
+def _kernel(conv: nn.Conv2d, side: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    if device.type != "cpu" or not onednn.available():
+        return PortableConv
+    if dtype == torch.float32:
+        return winograd.WinogradConv if winograd.pays() and winograd.suits(conv, side) else onednn.FusedConv
+    return onednn.FusedConv if dtype == torch.bfloat16 and onednn.has_bf16() else PortableConv
+
+
 class FoldedResNet:
     """The stem and the first `fp32_blocks` blocks compute in fp32, and the rest in `dtype`."""
 
     def __init__(
         self, network: Any, batch: int, side: int, device: torch.device, dtype: torch.dtype, fp32_blocks: int
     ) -> None:
-        fused = (
-            device.type == "cpu"
-            and onednn.available()
-            and dtype != torch.float16
-            and (dtype == torch.float32 or onednn.has_bf16())
-        )
-
         def fold(conv: nn.Conv2d, norm: Any, side: int, dtype: torch.dtype) -> Callable[..., Tensor]:
             statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
             weight, bias = (
                 part.data.to(device, dtype) for part in fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
             )
-            return (onednn.FusedConv if fused else PortableConv)(
-                conv, weight, bias, [batch, conv.in_channels, side, side]
-            )
+            return _kernel(conv, side, device, dtype)(conv, weight, bias, [batch, conv.in_channels, side, side])
 
         self._stem_dtype = torch.float32 if fp32_blocks else dtype
         self._stem, self._pool = fold(network.conv1, network.bn1, side, self._stem_dtype), network.maxpool

@@ -11,46 +11,12 @@ import psutil
 import pytest
 
 from tests.media import make_gif
+from tests.processes import HURRIED, assert_gone, start_and_wait_for_a_part
 from tests.reference import COMMAND, assert_same_stores, flags, run
 from vqa_pipe.pipeline import extract, open_store, verify
 from vqa_pipe.pipeline.records import Clip, Preprocess
 from vqa_pipe.pipeline.video import pool
 from vqa_pipe.pipeline.video.worker import Job
-
-# The command, writing a part every 50 ms, so that kills land among the writes.
-HURRIED = [
-    COMMAND[0],
-    "-c",
-    "import vqa_pipe.pipeline.run.task as t, vqa_pipe.cli as c; t._PART_SECONDS = (0.05,) * 2; c.main()",
-]
-
-
-@pytest.fixture(scope="module")
-def options(tmp_path_factory, tiny):
-    root = tmp_path_factory.mktemp("gifs")
-    for seed in range(120):
-        make_gif(root / f"{seed}.gif", 8, seed)
-    (root / "questions.csv").write_text("video,question,answer\n7.gif,What is it?,noise\n")
-    return {"dataset": "folder", "root": root, "frames": 8} | tiny
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, options):
-    return extract(**options, out=tmp_path_factory.mktemp("store")).store
-
-
-def start_and_wait_for_a_part(options, out):
-    before = len(list(out.glob("parts-*/*/zarr.json")))
-    process = subprocess.Popen([*HURRIED, "extract", *flags(**options, out=out)], stderr=subprocess.PIPE, text=True)
-    while len(list(out.glob("parts-*/*/zarr.json"))) == before and process.poll() is None:
-        time.sleep(0.005)
-    return process, psutil.Process(process.pid).children(recursive=True)
-
-
-def assert_gone(processes):
-    assert processes
-    _, alive = psutil.wait_procs(processes, timeout=3)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def test_kill_9_then_the_same_command(tmp_path, options, unbroken):

@@ -19,7 +19,9 @@ from vqa_pipe.pipeline.vision import onednn
 from vqa_pipe.pipeline.vision.backbone import Backbone, load_backbone
 from vqa_pipe.pipeline.vision.crop import crop
 from vqa_pipe.pipeline.vision.embedder import FP32, Arithmetic, Embedder
+from vqa_pipe.pipeline.vision.resnet import PortableConv
 from vqa_pipe.pipeline.vision.weights import find_weights
+from vqa_pipe.pipeline.vision.winograd import WinogradConv
 
 RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
 CPU = torch.device("cpu")
@@ -98,6 +100,17 @@ def test_crop_equals_resize_then_centre_crop():
         assert np.array_equal(found, expected), seed
     strip = Image.fromarray(np.repeat(np.array([[0, 200, 0]] * 2, np.uint8), 20_000, axis=1))
     assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), ())), np.full((56, 56), 200))
+
+
+@pytest.mark.parametrize("side", [6, 7, 13, 14, 20, 28])
+def test_each_kind_of_convolution_equals_the_plain_one(side):
+    torch.manual_seed(side)
+    conv = torch.nn.Conv2d(16, 24, 3, padding=1).requires_grad_(False)
+    x, residual = (torch.randn(3, channels, side, side).to(memory_format=torch.channels_last) for channels in (16, 24))
+    for kind in [PortableConv, WinogradConv, *([onednn.FusedConv] if onednn.available() else [])]:
+        fast = kind(conv, conv.weight.data, conv.bias.data, list(x.shape))
+        torch.testing.assert_close(fast(x, relu=False), conv(x), atol=5e-5, rtol=0)
+        torch.testing.assert_close(fast(x, residual=residual.clone()), (conv(x) + residual).relu(), atol=5e-5, rtol=0)
 
 
 def embed(backbone, arithmetics, crops, device=CPU):

@@ -1,0 +1,131 @@
+"""Clusters that we start. A Dask port runs anyone's code, so each uses TLS with credentials made for the one run."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from distributed import LocalCluster, Security
+from msgspec import Meta, Struct
+
+from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.run.local import usable_cores
+from vqa_pipe.pipeline.text.encoding import read_text_file
+
+# Dask always serves a few pages over plain HTTP, dashboard or not.
+_PAGES = "127.0.0.1:0"
+_SCHEDULER = {"dashboard": False, "dashboard_address": _PAGES}
+_WORKER_FLAGS = ["--no-dashboard", "--dashboard-address", _PAGES]
+_OURS = {"security", "protocol", "processes", "scheduler_options", "n_workers", "cores", "memory", "walltime"}
+
+
+@contextmanager
+def device_workers(devices: list[str], cores: int | None) -> Iterator[LocalCluster]:
+    """One worker for each device, on loopback. They are plain subprocesses, so the user's script is not run again."""
+    security = Security.temporary()
+    threads = max(1, (cores or usable_cores()) // len(devices))
+    with ExitStack() as stack:
+        cluster = LocalCluster(
+            n_workers=0, host="127.0.0.1", security=security, dashboard_address=_PAGES, scheduler_kwargs=_SCHEDULER
+        )
+        stack.callback(cluster.close, timeout=5)
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vqa-pipe-")))
+        command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *_WORKER_FLAGS]
+        command += [f"--nthreads={threads}", "--memory-limit=0", "--host=127.0.0.1", "--death-timeout=60"]
+        command += [f"--local-directory={private}"]
+        for flag, name in (("ca-file", "ca_file"), ("cert", "worker_cert"), ("key", "worker_key")):
+            (private / name).write_text(getattr(security, f"tls_{name}"))
+            command.append(f"--tls-{flag}={private / name}")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        for device in devices:
+            index = int(device.partition(":")[2] or 0)
+            gpu = "" if device == "cpu" else visible.split(",")[index] if visible else str(index)
+            worker = subprocess.Popen(
+                command,
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.callback(_kill_group, worker)
+        yield cluster
+
+
+def _kill_group(leader: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.wait()
+
+
+class BatchConfig(Struct, forbid_unknown_fields=True):
+    """The file given as --cluster."""
+
+    kind: Literal["slurm", "pbs", "sge", "lsf"]
+    jobs: Annotated[int, Meta(ge=1)]
+    cores: Annotated[int, Meta(ge=1)]
+    memory: str
+    walltime: Annotated[str, Meta(pattern=r"^[0-9]+:[0-5][0-9]:[0-5][0-9]$")]
+    host: str | None = None  # this machine's address as the nodes reach it
+    options: dict[str, Any] = {}  # for dask-jobqueue's class of that kind
+
+    def arguments(self) -> dict[str, Any]:
+        hours, minutes, seconds = map(int, self.walltime.split(":"))
+        total = 3600 * hours + 60 * minutes + seconds
+        # Retire with time to spare for starting up and writing a last part, and not all at the same moment.
+        spare = min(total / 4, 600)
+        lifetime = [f"--lifetime={total - spare:.0f}s", f"--lifetime-stagger={spare / 4:.0f}s"]
+        return self.options | {
+            "cores": self.cores,
+            "memory": self.memory,
+            "walltime": f"{hours:02}:{minutes:02}" if self.kind == "lsf" else self.walltime,
+            "processes": 1,  # several would share the job's GPU
+            "scheduler_options": _SCHEDULER | ({"host": self.host} if self.host else {}),
+            "worker_extra_args": [*lifetime, *_WORKER_FLAGS, *self.options.get("worker_extra_args", [])],
+        }
+
+
+def read_batch_config(path: Path) -> BatchConfig:
+    try:
+        config = msgspec.convert(tomllib.loads(read_text_file(path)), BatchConfig)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {str(error).replace('$.', '')}") from None
+    if taken := _OURS & config.options.keys():
+        raise InputError(f"{path}: [options] cannot set `{min(taken)}`")
+    return config
+
+
+@contextmanager
+def batch_jobs(path: Path) -> Iterator[Any]:
+    """Keeps `jobs` workers in the queue or running, and cancels them all at the end."""
+    import dask_jobqueue
+
+    config = read_batch_config(path)
+    kind = getattr(dask_jobqueue, f"{config.kind.upper()}Cluster")
+    if shutil.which(submit := kind.job_cls.submit_command.split()[0]) is None:
+        raise InputError(f"{path}: `{submit}` is not on PATH; run this where {config.kind.upper()} jobs are submitted")
+    arguments = {"log_directory": "vqa-pipe-logs"} | config.arguments()
+    # The jobs read the credentials from a folder that only this user can open, on a file system that they share.
+    with tempfile.TemporaryDirectory(prefix=".vqa-pipe-", dir=arguments.pop("shared_temp_directory", ".")) as private:
+        try:
+            cluster = kind(**arguments, security=Security.temporary(), shared_temp_directory=os.path.abspath(private))
+        except (ValueError, TypeError, RuntimeError, OSError) as error:
+            raise InputError(f"{path}: {cause(error)}") from None
+        with cluster:
+            try:
+                cluster.scale(jobs=config.jobs)
+                cluster.sync(cluster._correct_state)  # waits for the submissions, so that a refusal is seen
+            except RuntimeError as error:
+                raise InputError(
+                    f"{path}: the job was refused: {str(error).rpartition('stderr:')[2].strip()}"
+                ) from None
+            cluster.adapt(minimum_jobs=config.jobs, maximum_jobs=config.jobs)
+            yield cluster
