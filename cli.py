@@ -96,6 +96,20 @@ def cli() -> None:
 
 
 @cli.command()
+@click.option("--out", metavar="DIR", default="demo", show_default=True)
+@device_option
+@json_option
+def demo(as_json: bool, **options: Any) -> None:
+    """Render two small datasets, extract them with ResNet-50, and train and evaluate both models.
+
+    Example: vqa-pipe demo --out /tmp/demo
+    """
+    from vqa_pipe.pipeline.demo.tour import demo, demo_lines
+
+    _finish(demo(**options), demo_lines, as_json)
+
+
+@cli.command()
 @dataset_option
 @click.option("--root", metavar="DIR", help="The dataset's folder.  [default: data/<dataset>]")
 @click.option("--out", metavar="STORE", help="A folder or a URL.  [default: stores/<dataset>.zarr]")
@@ -182,6 +196,7 @@ def verify(store: str, as_json: bool) -> None:
 )
 @click.option("--seeds", type=click.IntRange(1, 1000), help="Train this many runs, from --seed on.")
 @training_options
+@cluster_options
 @json_option
 def train(as_json: bool, **options: Any) -> None:
     """Train MDAM or STA on a store. The same command goes on with a run that was cut short.
@@ -249,6 +264,7 @@ def ensemble(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @cli.command()
 @click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True, help="Runs for each row.")
 @training_options
+@cluster_options
 @json_option
 def ablate(as_json: bool, **options: Any) -> None:
     """Train and print a paper's ablation table. The same command trains only what is missing.

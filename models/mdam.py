@@ -232,7 +232,7 @@ class MDAM(nn.Module):
 
     def _xavier(self) -> None:
         for name, parameter in self.named_parameters():
-            if parameter.dim() == 2:
+            if parameter.dim() == 2 and parameter is not self.sentences.words.learned:  # those stand in for GloVe
                 nn.init.xavier_uniform_(parameter)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
@@ -248,7 +248,7 @@ class MDAM(nn.Module):
             attention |= {name + kind: weights for kind, weights in maps.items()}
 
         o = self._fuse(question, summaries).index_select(0, batch.choices.owner)
-        scores = self.score(self.dropout(torch.cat([o * options, o + options], 1)))  # Eq. 14-15
+        scores = self.score(torch.cat([o * options, o + options], 1))  # Eq. 14-15
         return Output(batch.choices.pad(scores[:, 0], -torch.inf), attention)
 
     def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, Ragged, Tensor | None]]:

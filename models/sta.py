@@ -92,17 +92,21 @@ class STA(nn.Module):
             relevance = affinity.masked_fill(~words, -torch.inf).amax(3)
             attention["frames"] = self._softmax_by_segment(relevance, shown)  # Eq. 11
             attended = attention["frames"] @ video  # Eq. 12 and 15
-            gate = self.fuse_video(self.dropout(attended)).relu()
+            gate = self.fuse_video(self._drop(attended)).relu()
 
             if self.config.variant == "full":
                 attention["words"] = masked_softmax(affinity, words & shown[:, None, :, None], 3)
                 summary = self._attend_text(attention["words"], text)  # Eq. 13-14 and 16
 
-        joint = gate * self.fuse_text(self.dropout(summary)).relu()  # Eq. 17
-        scores = self.decoder(self.dropout(joint)).flatten(1)  # Eq. 18-20
+        joint = gate * self.fuse_text(self._drop(summary)).relu()  # Eq. 17
+        scores = self.decoder(self._drop(joint)).flatten(1)  # Eq. 18-20
         if self.config.decoder == "choice":
             scores = scores.masked_fill(~batch.choices.mask, -torch.inf)
         return Output(scores, {name: weights.detach() for name, weights in attention.items()})
+
+    def _drop(self, x: Tensor) -> Tensor:
+        """Dropout with one mask for all of a question's options, so that it is not what tells them apart."""
+        return x * self.dropout(torch.ones_like(x[:, :1]))
 
     def _encode_text(self, batch: Batch) -> tuple[Text, Tensor]:
         """Eq. 4-8: every word's state, and the last one, [questions, options, width]."""

@@ -1,16 +1,16 @@
 """A paper's ablation table."""
 
 import os
-from concurrent.futures import Executor
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
 from vqa_pipe.models import mdam
 from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.evaluate import evaluate
 from vqa_pipe.pipeline.training.recipe import flag
-from vqa_pipe.pipeline.training.train import Job, Planner, StoreLike, folder_name, run_jobs
+from vqa_pipe.pipeline.training.train import Job, Planner, StoreLike, folder_name
 
 # Each row's name and settings: MDAM's Section 4.2 and Fig. 5, STA's Table 2, and the blind baselines.
 TABLES: dict[str, dict[str, dict[str, Any]]] = {
@@ -30,44 +30,31 @@ TABLES: dict[str, dict[str, dict[str, Any]]] = {
 }
 
 
+class ScoredJob(Job):
+    """A run that is also evaluated, by the worker that trained it."""
+
+    def __call__(self, store: Store | None = None) -> dict[str, Any]:
+        store = store or open_store(self.settings.store)
+        super().__call__(store)
+        return evaluate(self.folder, store=store, device=self.device)
+
+
 def ablate(
-    store: StoreLike = None,
-    *,
-    model: str | None = None,
-    task: str | None = None,
-    recipe: str = "default",
-    seed: int = 0,
-    seeds: int = 3,
-    out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
-    cache_gb: float | None = None,
-    executor: Executor | None = None,
-    **settings: Any,
+    store: StoreLike = None, *, seed: int = 0, seeds: int = 3, out: str | os.PathLike[str] | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Train and score every row for each task and seed. A second call trains only what is missing."""
-    planner = Planner(store, model, task, recipe)
-    cells: dict[tuple[str, str], list[Job]] = {}
-    for each in planner.tasks:
-        name = planner.settings(each, settings).recipe.model
-        folder = Path(out or Path("runs", f"{planner.name}-{name}-ablation"), folder_name(each.name))
-        for row, changes in TABLES[name].items():
-            for setting in changes:
-                if settings.get(setting) is not None:
-                    raise InputError(f"{flag(setting)} is what the table varies: leave it out")
-            resolved = {n: planner.settings(each, settings | changes | {"seed": n}) for n in range(seed, seed + seeds)}
-            cells[each.name, row] = [
-                Job(folder / row / f"seed-{number}", one, device, cache_gb, overwrite)
-                for number, one in resolved.items()
-            ]
-    # Seed by seed, so that a table that is cut short has every row.
-    run_jobs([jobs[number] for number in range(seeds) for jobs in cells.values()], planner.store, executor)
-    return {
-        "rows": [
-            _row(row, [evaluate(job.folder, store=planner.store, device=device) for job in jobs])
-            for (_, row), jobs in cells.items()
-        ]
-    }
+    """Train and score every row for each task and seed, with the keywords of `train`. Finished runs are reused."""
+    planner = Planner(store, **options)
+    rows = [(task, *row) for task in planner.tasks for row in TABLES[planner.model(task)].items()]
+    for setting in planner.overrides.keys() & {setting for _, _, changes in rows for setting in changes}:
+        raise InputError(f"{flag(setting)} is what the table varies: leave it out")
+    jobs = []
+    for number in range(seed, seed + seeds):  # seed by seed, so that a table that is cut short has every row
+        for task, row, changes in rows:
+            top = Path(out or Path("runs", f"{planner.name}-{planner.model(task)}-ablation"))
+            folder = top / folder_name(task.name) / row / f"seed-{number}"
+            jobs.append(planner.job(folder, task, changes | {"seed": number}, ScoredJob))
+    results = planner.run(jobs)
+    return {"rows": [_row(row, results[index :: len(rows)]) for index, (_, row, _) in enumerate(rows)]}
 
 
 def _row(name: str, results: list[dict[str, Any]]) -> dict[str, Any]:

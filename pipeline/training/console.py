@@ -8,11 +8,11 @@ from vqa_pipe.pipeline.report.console import columns
 Result = dict[str, Any]
 
 
-def _figure(value: float, metric: str) -> str:
+def figure(value: float, metric: str) -> str:
     return f"{value:.3f}" if metric == "mse" else f"{value:.1%}"
 
 
-def _metric(result: Result, prefix: str = "") -> str:
+def metric_of(result: Result, prefix: str = "") -> str:
     return "mse" if f"{prefix}mse" in result else "accuracy"
 
 
@@ -21,8 +21,8 @@ def _counts(result: Result) -> str:
 
 
 def _validation(result: Result) -> str:
-    metric = _metric(result, "val_")
-    return f"val {metric} {_figure(result[f'val_{metric}'], metric)}"
+    metric = metric_of(result, "val_")
+    return f"val {metric} {figure(result[f'val_{metric}'], metric)}"
 
 
 def training_lines(result: Result) -> Iterator[str]:
@@ -33,7 +33,7 @@ def training_lines(result: Result) -> Iterator[str]:
 
 def evaluation_lines(results: Result) -> Iterator[str]:
     for result in results.get("runs", [results]):
-        metric = _metric(result)
+        metric = metric_of(result)
         model = f"{result['model'].upper()} {result['variant']}"
         model = model if result["members"] == 1 else f"an ensemble of {result['members']}"
         note = f" ({result['note']})" if result["note"] else ""
@@ -42,17 +42,17 @@ def evaluation_lines(results: Result) -> Iterator[str]:
         rows += [_scored(f"  {name}", part, metric) for name, part in result["by_type"].items()]
         if metric == "mse":
             rows.append(
-                ("mse, 0 raised to 1", _figure(result["mse_zero_as_one"], metric), "as some other loaders score it")
+                ("mse, 0 raised to 1", figure(result["mse_zero_as_one"], metric), "as some other loaders score it")
             )
-        rows += [(name.replace("_", " "), _figure(value, metric), "") for name, value in result["baselines"].items()]
+        rows += [(name.replace("_", " "), figure(value, metric), "") for name, value in result["baselines"].items()]
         if paper := result["paper"]:
-            rows.append(("the paper", _figure(paper["score"], metric), paper["note"]))
+            rows.append(("the paper", figure(paper["score"], metric), paper["note"]))
         yield from (f"  {line}" for line in columns(rows))
 
 
 def _scored(label: str, result: Result, metric: str) -> tuple[str, str, str]:
-    ends = " to ".join(_figure(end, metric) for end in result["interval"] or ())
-    return label, _figure(result[metric], metric), (f"95% interval {ends}; " if ends else "") + _counts(result)
+    ends = " to ".join(figure(end, metric) for end in result["interval"] or ())
+    return label, figure(result[metric], metric), (f"95% interval {ends}; " if ends else "") + _counts(result)
 
 
 def prediction_lines(results: Result) -> Iterator[str]:
@@ -61,7 +61,7 @@ def prediction_lines(results: Result) -> Iterator[str]:
 
 def ensemble_lines(result: Result) -> Iterator[str]:
     yield from columns([(run["run"], f"weight {run['weight']:.3f}", _validation(run)) for run in result["members"]])
-    equal = _figure(result["equal_weights"], _metric(result, "val_"))
+    equal = figure(result["equal_weights"], metric_of(result, "val_"))
     yield f"{result['run']}: {_validation(result)} ({equal} with equal weights); {_counts(result)}"
     yield "The weights were fitted to these questions: `vqa-pipe evaluate` scores the ensemble on test."
 
@@ -70,10 +70,11 @@ def ablation_lines(result: Result) -> Iterator[str]:
     for task in dict.fromkeys(row["task"] for row in result["rows"]):
         rows = [row for row in result["rows"] if row["task"] == task]
         first, metric = rows[0], rows[0]["metric"]
-        yield f"{first['model'].upper()} on {task}: {first['split']} {metric} over {len(first['scores'])} seeds; {_counts(first)}"
+        scored = f"{first['split']} {metric} over {len(first['scores'])} seeds"
+        yield f"{first['model'].upper()} on {task}: {scored}; {_counts(first)}"
         table = [("row", "mean", "standard deviation", "the paper")]
         for row in rows:
-            spread = "" if row["spread"] is None else _figure(row["spread"], metric)
-            paper = _figure(row["paper"]["score"], metric) if row["paper"] else ""
-            table.append((row["row"], _figure(row["mean"], metric), spread, paper))
+            spread = "" if row["spread"] is None else figure(row["spread"], metric)
+            paper = figure(row["paper"]["score"], metric) if row["paper"] else ""
+            table.append((row["row"], figure(row["mean"], metric), spread, paper))
         yield from (f"  {line}" for line in columns(table))

@@ -86,8 +86,6 @@ def flag(setting: str) -> str:
 
 def resolve_recipe(training: Mapping[str, Any], model: str, name: str, overrides: Mapping[str, Any]) -> Recipe:
     """The paper's values, then the default recipe's changes, then `overrides`. `training` is a manifest's table."""
-    if model not in RECIPES:
-        raise InputError(f"there is no model {model!r}: choose from {', '.join(RECIPES)}")
     if name not in _LAYERS:
         raise InputError(f"there is no recipe {name!r}: choose from {', '.join(_LAYERS)}")
     for setting in overrides.keys() - set(RECIPES[model].__struct_fields__):

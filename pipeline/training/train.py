@@ -3,7 +3,8 @@
 import logging
 import os
 from collections.abc import Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, as_completed
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
@@ -12,15 +13,18 @@ from urllib.parse import quote
 
 import xxhash
 
+from vqa_pipe.pipeline.cluster import cluster_executor
+from vqa_pipe.pipeline.cluster.place import local_devices
 from vqa_pipe.pipeline.errors import InputError, Stopped
 from vqa_pipe.pipeline.hashing import fingerprint
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answerer import check_inputs
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.loop import Trainer
-from vqa_pipe.pipeline.training.recipe import Recipe, resolve_recipe
+from vqa_pipe.pipeline.training.recipe import RECIPES, Recipe, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run, Settings
 from vqa_pipe.pipeline.training.tasks import Task, load_task, task_names
+from vqa_pipe.pipeline.vision.embedder import choose_device
 
 log = logging.getLogger(__name__)
 StoreLike = Store | str | os.PathLike[str] | None
@@ -93,12 +97,29 @@ def find_store(store: StoreLike) -> Store:
 
 
 class Planner:
-    """Makes the jobs of one command."""
+    """Makes the jobs of one command, and has them done. The keywords are those that `train` and `ablate` share."""
 
-    def __init__(self, store: StoreLike, model: str | None, task: str | None, recipe: str) -> None:
+    def __init__(
+        self,
+        store: StoreLike,
+        *,
+        model: str | None = None,
+        task: str | None = None,
+        recipe: str = "default",
+        overwrite: bool = False,
+        device: str = "auto",
+        cache_gb: float | None = None,
+        executor: Executor | None = None,
+        **others: Any,
+    ) -> None:
         self.store, self.recipe_name = find_store(store), recipe
+        self._overwrite, self._device, self._cache_gb, self._executor = overwrite, device, cache_gb, executor
+        self._place = {name: others.pop(name, None) for name in ("scheduler", "scheduler_file", "cluster", "client")}
+        self.overrides = {name: value for name, value in others.items() if value is not None}
         self.name = PurePosixPath(self.store.url).name.removesuffix(".zarr")
         self._model = model or self.store.training.get("model")
+        if self._model is not None and self._model not in tuple(RECIPES):
+            raise InputError(f"there is no model {self._model!r}: choose from {', '.join(RECIPES)}")
         tasks = [load_task(self.store, name) for name in ([task] if task else task_names(self.store))]
         problems = {each.name: problem for each in tasks if (problem := self._problem(each))}
         if len(problems) == len(tasks):
@@ -124,11 +145,11 @@ class Planner:
             return f"task {task.name} has no options for MDAM to choose from; use --model sta"
         return None
 
-    def settings(self, task: Task, overrides: dict[str, Any]) -> Settings:
-        overrides = {name: value for name, value in overrides.items() if value is not None} | {"task": task.name}
+    def job(self, folder: Path, task: Task, changes: dict[str, Any], kind: type[Job] = Job) -> Job:
+        overrides = self.overrides | changes | {"task": task.name}
         recipe = resolve_recipe(self.store.training, self.model(task), self.recipe_name, overrides)
         check_inputs(self.store, recipe)
-        return Settings(
+        settings = Settings(
             recipe=recipe,
             dataset=self.store.dataset,
             store=self.store.url,
@@ -136,56 +157,54 @@ class Planner:
             data_fingerprint=self._fingerprints[task.name],
             versions={package: version(package) for package in ("vqa-pipe", "torch")},
         )
-
-
-def run_jobs(jobs: Sequence[Job], store: Store, executor: Executor | None) -> list[dict[str, Any]]:
-    for job in jobs:
-        Run(job.folder).check(job.settings, job.overwrite)
-        for parent in job.folder.parents:
+        Run(folder).check(settings, self._overwrite)
+        for parent in folder.absolute().parents:
             if Run(parent).exists():
                 raise InputError(f"{parent} holds one run, and cannot hold others: name another --out")
-    if executor is None:
-        return [job(store) for job in jobs]
-    futures = [executor.submit(Job.__call__, replace(job, folder=job.folder.absolute())) for job in jobs]
-    wait(futures)  # one run's failure does not cut the others short
-    return [future.result() for future in futures]
+        return kind(folder, settings, self._device, self._cache_gb, self._overwrite)
+
+    def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+        """Here, one after another, unless there are workers: an executor, a cluster, or several devices."""
+        devices = local_devices(self._device)
+        for device in devices if len(devices) > 1 else ():
+            choose_device(device)
+        workers = cluster_executor(**self._place, devices=devices if len(jobs) > 1 else None)
+        with nullcontext(self._executor) if self._executor else workers as executor:
+            if executor is None:
+                return [replace(job, device=devices[0])(self.store) for job in jobs]
+            device = "auto" if len(devices) > 1 else self._device  # each worker sees only its own
+            futures = {executor.submit(replace(job, folder=job.folder.absolute(), device=device)): job for job in jobs}
+            for done, future in enumerate(as_completed(futures), 1):  # one run's failure does not cut the others short
+                log.info("%s: %s (%d of %d)", futures[future].folder, future.exception() or "done", done, len(jobs))
+            return [future.result() | {"run": str(job.folder)} for future, job in futures.items()]
 
 
 def train(
     store: StoreLike = None,
     *,
-    model: str | None = None,
-    task: str | None = None,
     variant: str = "full",
-    recipe: str = "default",
     seed: int = 0,
     seeds: int | None = None,
     out: str | os.PathLike[str] | None = None,
-    overwrite: bool = False,
-    device: str = "auto",
-    cache_gb: float | None = None,
-    executor: Executor | None = None,
-    **settings: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Train each task of a store, once or with `seeds` seeds from `seed` on. `runs` lists each run's summary.
 
-    `settings` override the recipe's values. Runs go one after another, or to `executor`, whose workers must be
-    processes: threads would share their random numbers.
+    The keywords are the options of `vqa-pipe train`, and `executor` or a Dask `client` to spread the runs over.
+    Workers must be processes: threads would share their random numbers.
     """
-    planner = Planner(store, model, task, recipe)
+    planner = Planner(store, **options)
+    unusual = [word for word in (variant, planner.recipe_name) if word not in ("full", "default")]
+    # A default folder is the same whether a task is trained alone or with the store's others.
+    by_task = len(task_names(planner.store) if out is None else planner.tasks) > 1
     jobs = []
-    for each in planner.tasks:
-        if out is None:
-            words = (planner.name, planner.model(each), variant != "full" and variant, recipe != "default" and recipe)
-            folder = Path("runs", "-".join([word for word in words if word] + ["seeds"] * bool(seeds)))
-        else:
-            folder = Path(out)
-        if len(task_names(planner.store) if out is None else planner.tasks) > 1:
-            folder /= folder_name(each.name)
+    for task in planner.tasks:
+        name = "-".join([planner.name, planner.model(task), *unusual, *["seeds"] * bool(seeds)])
+        folder = Path(out or Path("runs", name), folder_name(task.name) if by_task else "")
         for number in range(seed, seed + (seeds or 1)):
-            resolved = planner.settings(each, settings | {"variant": variant, "seed": number})
-            jobs.append(Job(folder / f"seed-{number}" if seeds else folder, resolved, device, cache_gb, overwrite))
-    return {"runs": run_jobs(jobs, planner.store, executor)}
+            own = folder / f"seed-{number}" if seeds else folder
+            jobs.append(planner.job(own, task, {"variant": variant, "seed": number}))
+    return {"runs": planner.run(jobs)}
 
 
 def folder_name(task: str) -> str:

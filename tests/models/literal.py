@@ -197,7 +197,7 @@ class LiteralMDAM:
             o = torch.tanh(self.drop(torch.cat(parts, 1)) @ model.output.weight.T)  # Eq. 11
 
         tile = o[:, None].expand_as(answers)
-        o_a = self.drop(torch.cat([tile * answers, tile + answers], 2))  # Eq. 14
+        o_a = torch.cat([tile * answers, tile + answers], 2)  # Eq. 14
         z = (o_a @ model.score.weight.T + model.score.bias)[..., 0]  # Eq. 15, before its softmax
         return z.masked_fill(~x.offered, -math.inf)
 

@@ -1,0 +1,1 @@
+"""`vqa-pipe demo`: two small datasets, rendered here, through extraction, training and evaluation."""
