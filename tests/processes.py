@@ -19,8 +19,8 @@ HURRIED = [
 def start_and_wait_for_a_part(options, out):
     before = len(list(out.glob("parts-*/*/zarr.json")))
     process = subprocess.Popen([*HURRIED, "extract", *flags(**options, out=out)], stderr=subprocess.PIPE, text=True)
-    while len(list(out.glob("parts-*/*/zarr.json"))) == before and process.poll() is None:
-        time.sleep(0.005)
+    wait_until(lambda: len(list(out.glob("parts-*/*/zarr.json"))) > before or process.poll() is not None, 180)
+    assert process.returncode is None, process.communicate()[1]
     return process, psutil.Process(process.pid).children(recursive=True)
 
 

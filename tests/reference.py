@@ -51,7 +51,7 @@ def flags(**options):
 def run(*arguments, cwd=None, **options):
     """The command's exit status, its JSON, and its messages."""
     command = [*COMMAND, *map(str, arguments), *flags(**options), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, json.loads(done.stdout), done.stderr
 

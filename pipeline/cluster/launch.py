@@ -1,6 +1,8 @@
 """Clusters that we start. A Dask port runs anyone's code, so each uses TLS with credentials made for the one run."""
 
+import logging
 import os
+import queue
 import shutil
 import signal
 import subprocess
@@ -13,12 +15,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from distributed import LocalCluster, Security
+from distributed import LocalCluster, Security, Status
 from msgspec import Meta, Struct
 
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.run.local import usable_cores
 from vqa_pipe.pipeline.text.encoding import read_text_file
+
+log = logging.getLogger(__name__)
 
 # Dask always serves a few pages over plain HTTP, dashboard or not.
 _PAGES = "127.0.0.1:0"
@@ -112,20 +116,35 @@ def batch_jobs(path: Path) -> Iterator[Any]:
     kind = getattr(dask_jobqueue, f"{config.kind.upper()}Cluster")
     if shutil.which(submit := kind.job_cls.submit_command.split()[0]) is None:
         raise InputError(f"{path}: `{submit}` is not on PATH; run this where {config.kind.upper()} jobs are submitted")
-    arguments = {"log_directory": "vqa-pipe-logs"} | config.arguments()
-    # The jobs read the credentials from a folder that only this user can open, on a file system that they share.
-    with tempfile.TemporaryDirectory(prefix=".vqa-pipe-", dir=arguments.pop("shared_temp_directory", ".")) as private:
-        try:
-            cluster = kind(**arguments, security=Security.temporary(), shared_temp_directory=os.path.abspath(private))
-        except (ValueError, TypeError, RuntimeError, OSError) as error:
-            raise InputError(f"{path}: {cause(error)}") from None
-        with cluster:
+    # The jobs read their credentials from files in the shared folder, which only this user can open.
+    arguments = {"log_directory": "vqa-pipe-logs", "shared_temp_directory": os.getcwd()} | config.arguments()
+    answers: queue.Queue[str | None] = queue.Queue()
+
+    class Job(kind.job_cls):  # type: ignore[name-defined]
+        async def start(self) -> None:
+            """Dask submits in the background, where a refusal would be lost and the run would wait for ever."""
             try:
-                cluster.scale(jobs=config.jobs)
-                cluster.sync(cluster._correct_state)  # waits for the submissions, so that a refusal is seen
+                await super().start()
+                answers.put(None)
             except RuntimeError as error:
-                raise InputError(
-                    f"{path}: the job was refused: {str(error).rpartition('stderr:')[2].strip()}"
-                ) from None
-            cluster.adapt(minimum_jobs=config.jobs, maximum_jobs=config.jobs)
-            yield cluster
+                self.status = Status.running  # with no job id, so there is nothing to cancel
+                answers.put(" ".join(str(error).rpartition("stderr:")[2].split()))
+
+    try:
+        cluster = kind(**arguments, job_cls=Job, security=Security.temporary())
+    except (ValueError, TypeError, RuntimeError, OSError) as error:
+        raise InputError(f"{path}: {cause(error)}") from None
+    with cluster:
+        cluster.scale(jobs=config.jobs)
+        refusals = [answer for _ in range(config.jobs) if (answer := answers.get()) is not None]
+        if len(refusals) == config.jobs:
+            raise InputError(f"{path}: the jobs were refused: {refusals[0]}")
+        refused = f", {len(refusals)} refused ({refusals[0]})" if refusals else ""
+        log.info(
+            "%d jobs submitted%s; their logs go to %s",
+            config.jobs - len(refusals),
+            refused,
+            arguments["log_directory"],
+        )
+        cluster.adapt(minimum_jobs=config.jobs, maximum_jobs=config.jobs)
+        yield cluster

@@ -1,0 +1,116 @@
+"""Dask's cost and scaling, and every command on a store of 72,000 clips."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+from distributed import Client
+
+from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.parts import made_up_questions
+from benchmarks.workloads import cached, workload
+from tests.media import make_gif
+from tests.reference import TINY
+from vqa_pipe.pipeline import extract
+
+_LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+
+
+@contextmanager
+def dask_cluster(bench: Bench, workers: int) -> Iterator[tuple[Path, list[psutil.Process]]]:
+    """A scheduler and workers of one core each, as their file and their processes."""
+    file, cores = bench.work / f"scheduler-{workers}.json", sorted(os.sched_getaffinity(0))
+    file.unlink(missing_ok=True)
+    commands = [["scheduler", "--port=0"], *[["worker", "--nthreads=1", "--no-nanny", "--memory-limit=0"]] * workers]
+    with ExitStack() as stack:
+        processes = []
+        for number, command in enumerate(commands):
+            arguments = [sys.executable, "-m", "dask", *command, *_LOOPBACK, f"--scheduler-file={file}"]
+            processes.append(stack.enter_context(psutil.Popen(arguments, stderr=subprocess.DEVNULL)))
+            stack.callback(processes[-1].kill)
+            if number:
+                processes[-1].cpu_affinity([cores[number - 1]])
+        with Client(scheduler_file=str(file), set_as_default=False) as client:
+            client.wait_for_workers(workers)
+        yield file, processes
+
+
+def scaling(bench: Bench) -> None:
+    root, out = workload(bench, "gifs"), bench.work / "scaling.zarr"
+    options = [f"--root={root}", f"--out={out}", f"--weights={bench.weights}", "--dataset=folder", "--device=cpu"]
+
+    def timed(*place: str) -> float:
+        shutil.rmtree(out, ignore_errors=True)
+        started = time.perf_counter()
+        run(*VQA_PIPE, "extract", *options, *place)
+        return time.perf_counter() - started
+
+    def on_workers(workers: int) -> float:
+        with dask_cluster(bench, workers) as (file, _):
+            return timed(f"--scheduler-file={file}")
+
+    contenders = {
+        "1 worker": lambda: on_workers(1),
+        "2 workers": lambda: on_workers(2),
+        "no Dask, 2 cores": lambda: timed("--cores=2"),
+    }
+    bench.race("extract on new Dask workers of one core each: gifs", contenders)
+
+
+def many_clips(bench: Bench) -> None:
+    """Tiny clips and a tiny backbone, so that all the time is the pipeline's own."""
+    clips = bench.count(72_000)
+
+    def make(root: Path) -> None:
+        kinds = [make_gif(root / f"gifs/g{seed}.gif", 1, seed).read_bytes() for seed in range(4)]
+        for number in range(clips):
+            (root / f"gifs/g{number}.gif").write_bytes(kinds[number % 4])
+        (root / "dataset").mkdir()
+        questions = made_up_questions(bench.count(165_000), clips, 0)
+        for task, options in (("action", "a1\ta2\ta3\ta4\ta5\t"), ("count", "")):
+            rows = ["\t".join((*q.clips, q.text, *q.options, str(q.answer), q.id)) for q in questions if q.task == task]
+            (root / f"dataset/Train_{task}_question.csv").write_text(
+                f"gif_name\tquestion\t{options}answer\tvid_id\n" + "\n".join(rows)
+            )
+
+    root, out = cached(bench.work / f"many-x{bench.scale:g}", make), bench.work / "many.zarr"
+    options = {
+        "root": root,
+        "out": out,
+        "backbone": TINY,
+        "weights": bench.seeded_weights(TINY),
+        "word_vectors": "none",
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()] + ["--dataset=tgif-qa"]
+    print()
+    for limit in (clips // 10, clips):
+        shutil.rmtree(out, ignore_errors=True)
+        with dask_cluster(bench, 2) as (file, (scheduler, worker, _)):
+            memory: list[int] = []
+            before, started = sum(scheduler.cpu_times()[:2]), time.perf_counter()
+            command = [*VQA_PIPE, "extract", *flags, f"--limit={limit}", f"--scheduler-file={file}"]
+            peak = run(*command, watch=lambda _: memory.append(worker.memory_info().rss))  # noqa: B023
+            seconds, busy = time.perf_counter() - started, sum(scheduler.cpu_times()[:2]) - before
+            with Client(scheduler_file=str(file), set_as_default=False) as client:
+                tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+            quarters = ", ".join(f"{memory[len(memory) * part // 4 - 1] / 1e6:,.0f}" for part in (2, 3, 4))
+            print(
+                f"{limit:,} clips on 2 workers: {seconds:.0f} s, {sum(map(len, (f for _, _, f in os.walk(out)))):,} files; "
+                f"{tasks:,} tasks took the scheduler {busy:.1f} s and {scheduler.memory_info().rss / 1e6:,.0f} MB; "
+                f"the command {peak / 1e6:,.0f} MB; a worker {quarters} MB at 1/2, 3/4 and the end",
+                flush=True,
+            )
+    contenders = {
+        "extract, with nothing to do": lambda: run(*VQA_PIPE, "extract", *flags),
+        "extract(), with nothing to do": lambda: extract("tgif-qa", **options),
+        "verify": lambda: run(*VQA_PIPE, "verify", out),
+        "info": lambda: run(*VQA_PIPE, "info", out),
+        "--help": lambda: run(*VQA_PIPE, "--help"),
+    }
+    bench.race(f"commands on a store of {clips:,} clips", contenders)

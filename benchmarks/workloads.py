@@ -1,0 +1,84 @@
+"""Datasets cut from footage. Each clip has its own source, start, colour and moving crop: no two frames are alike."""
+
+import json
+import random
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.harness import Bench
+from tests.media import run_ffmpeg, write_srt
+
+
+def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, size: tuple[int, int]) -> None:
+    source = ["-f", "lavfi", "-i", "testsrc2=size=640x360"]
+    if bench.footage:
+        source = ["-stream_loop", "-1", "-i", str(draw.choice(bench.footage))]
+    pan = f"crop=iw*0.8:ih*0.8:iw*0.1*(1+sin(n/{draw.uniform(5, 9):.3f})):ih*0.1*(1+cos(n/{draw.uniform(9, 17):.3f}))"
+    graph = f"trim=start={draw.uniform(0, 2):.2f},setpts=PTS-STARTPTS,fps={rate},{pan}"
+    graph += f",hue=h={draw.uniform(-40, 40):.1f}+n/9,scale={size[0]}:{size[1]},setsar=1"
+    codec = [] if path.suffix == ".gif" else "-pix_fmt yuv420p -c:v libx264 -preset veryfast".split()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    run_ffmpeg(*source, "-an", "-vf", graph, "-frames:v", frames, *codec, path)
+
+
+def _gifs(bench: Bench, draw: random.Random, root: Path) -> None:
+    for number in range(bench.count(24)):
+        _cut(
+            bench,
+            draw,
+            root / f"{number}.gif",
+            draw.randint(37, 100),
+            12,
+            draw.choice([(250, 140), (400, 224), (500, 280)]),
+        )
+
+
+def _episodes(bench: Bench, draw: random.Random, root: Path) -> None:
+    questions = []
+    for number in range(bench.count(4)):
+        folder, scenes = root / f"Scenes_Dialogues/Show/Show_ep{number}", draw.randint(50, 90)
+        for scene in range(scenes):
+            _cut(bench, draw, folder / f"{scene + 1}.gif", draw.randint(8, 30), 8, (320, 240))
+        (folder / "subtitles.txt").write_text("".join(f"line {scene} of the episode\n" for scene in range(scenes)))
+        options = {f"answer{index}": "an option" for index in range(5)}
+        questions.append({"qid": number, "question": "what?", "correct_idx": 0, "video_name": folder.name, **options})
+    (root / "qa.json").write_text(json.dumps({"PororoQA": questions}))
+
+
+def _films(bench: Bench, draw: random.Random, root: Path) -> None:
+    for number in range(bench.count(2)):
+        seconds, size = [(180, (1280, 720)), (120, (1920, 1080))][number % 2]
+        _cut(bench, draw, root / f"{number}.mp4", 24 * seconds, 24, size)
+        starts = [start + draw.random() for start in range(0, seconds - 3, 3)]
+        write_srt(
+            root / f"{number}.srt", [(start, start + draw.uniform(1, 2), "a line of the film") for start in starts]
+        )
+
+
+def _short(bench: Bench, draw: random.Random, root: Path) -> None:
+    _cut(bench, draw, root / "0.mp4", 120, 24, (640, 360))
+
+
+MAKERS: dict[str, Callable[[Bench, random.Random, Path], None]] = {
+    "gifs": _gifs,
+    "episodes": _episodes,
+    "films": _films,
+    "short": _short,
+}
+
+
+def cached(path: Path, make: Callable[[Path], object]) -> Path:
+    """A folder that is made once."""
+    if not path.exists():
+        partial = path.with_name(f"{path.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        make(partial)
+        partial.rename(path)
+    return path
+
+
+def workload(bench: Bench, name: str) -> Path:
+    path = bench.work / f"{name}-{'footage' if bench.footage else 'pattern'}-x{bench.scale:g}-seed{bench.seed}"
+    return cached(path, lambda root: MAKERS[name](bench, random.Random(f"{name}{bench.seed}"), root))
