@@ -99,10 +99,11 @@ def many_clips(bench: Bench) -> None:
             seconds, busy = time.perf_counter() - started, sum(scheduler.cpu_times()[:2]) - before
             with Client(scheduler_file=str(file), set_as_default=False) as client:
                 tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+            files = sum(len(names) for _, _, names in os.walk(out))
             quarters = ", ".join(f"{memory[len(memory) * part // 4 - 1] / 1e6:,.0f}" for part in (2, 3, 4))
             print(
-                f"{limit:,} clips on 2 workers: {seconds:.0f} s, {sum(map(len, (f for _, _, f in os.walk(out)))):,} files; "
-                f"{tasks:,} tasks took the scheduler {busy:.1f} s and {scheduler.memory_info().rss / 1e6:,.0f} MB; "
+                f"{limit:,} clips on 2 workers: {seconds:.0f} s, {files:,} files; "
+                f"the scheduler: {tasks:,} tasks, {busy:.1f} s, {scheduler.memory_info().rss / 1e6:,.0f} MB; "
                 f"the command {peak / 1e6:,.0f} MB; a worker {quarters} MB at 1/2, 3/4 and the end",
                 flush=True,
             )

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,9 +17,9 @@ import msgspec
 from distributed import LocalCluster, Security, Status
 from msgspec import Meta, Struct
 
+from vqa_pipe.pipeline.datasets.manifest import read_toml
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.run.local import usable_cores
-from vqa_pipe.pipeline.text.encoding import read_text_file
 
 log = logging.getLogger(__name__)
 
@@ -99,8 +98,8 @@ class BatchConfig(Struct, forbid_unknown_fields=True):
 
 def read_batch_config(path: Path) -> BatchConfig:
     try:
-        config = msgspec.convert(tomllib.loads(read_text_file(path)), BatchConfig)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        config = msgspec.convert(read_toml(path), BatchConfig, strict=False)
+    except msgspec.ValidationError as error:
         raise InputError(f"{path}: {str(error).replace('$.', '')}") from None
     if taken := _OURS & config.options.keys():
         raise InputError(f"{path}: [options] cannot set `{min(taken)}`")

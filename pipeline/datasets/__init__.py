@@ -1,6 +1,5 @@
 """A dataset on disk to clips and questions."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def _storable(clip: Clip) -> Clip:
     """A store holds UTF-8, and a file's name may be any bytes."""
 
     def printable(name: str) -> str:
-        return os.fsencode(name).decode(errors="backslashreplace")
+        return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
     if any(not name.isascii() and printable(name) != name for name in clip.sources):
         return Clip(printable(clip.id), (), problem="its file's name is not UTF-8: rename it")

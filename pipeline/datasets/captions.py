@@ -28,6 +28,7 @@ def usable_cues(subtitles: Subtitles, notes: Counter[str]) -> tuple[Cue, ...]:
     for message in subtitles.unreadable[:_BLOCKS_NAMED]:
         log.warning("%s; left out", message)
     cues = tuple(cue for cue in subtitles.cues if cue.text)
+    notes["subtitle files that are empty"] += not subtitles.cues
     notes["subtitle blocks that could not be read"] += len(subtitles.unreadable)
     notes["cues with no text, left out"] += len(subtitles.cues) - len(cues)
     return cues

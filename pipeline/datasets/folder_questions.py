@@ -22,7 +22,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _OPTION = re.compile(r"a([0-9]{1,3})")
-_MISNAMED_OPTION = re.compile(r"(?:a_|answer_?|option_?|choice_?)[0-9]+|(?:option|choice)_?[a-z]|choices")
+_MISNAMED_OPTION = re.compile(r"(?:a_|answer_?|option_?|choice_?)[0-9]+|(?:option|choice)_?[a-j]|choices")
 
 
 def find_questions(root: Path, manifest: Manifest) -> Path | None:
@@ -43,6 +43,8 @@ def read_questions(path: Path, top: Path, videos: list[str], manifest: Manifest,
         rows = list(read_json(path, manifest.encodings))
     else:
         rows = list(read_table(path, ("video", "question", "answer"), manifest.encodings))
+    if not rows:
+        raise InputError(f"{path} holds no questions: add some, or remove the file")
     finder, unique, asked = _VideoFinder(top, videos), UniqueIds(), Counter[str]()
     questions = []
     for row in rows:

@@ -1,6 +1,7 @@
 """Manifests: the TOML files that say where a dataset's files lie and how to treat them."""
 
 import codecs
+import os
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -80,17 +81,18 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
     """A shipped manifest by name, or a user's file, which needs only what differs from its reader's own manifest."""
     shipped = shipped_manifests()
     path = shipped.get(dataset.lower(), Path(dataset))
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"--dataset {dataset} is not a manifest file or one of: {', '.join(shipped)}")
-    table = _read_toml(path)
-    reader = table.get("reader")
-    if not isinstance(reader, str) or reader not in shipped:
+    table = read_toml(path)
+    for key in table.keys() & {"reader", "sampling", "answers"}:
+        table[key] = str(table[key]).strip().lower()
+    if (reader := table.get("reader")) not in shipped:
         raise InputError(f"{path}: `reader` must be one of: {', '.join(shipped)}")
-    base = _read_toml(shipped[reader]) | {"name": path.stem}
-    if isinstance(vectors := table.get("word_vectors"), str) and (path.parent / vectors).exists():
+    base = read_toml(shipped[reader]) | {"name": path.stem}
+    if isinstance(vectors := table.get("word_vectors"), str) and os.path.exists(path.parent / vectors):
         table["word_vectors"] = str(path.parent / vectors)
     try:
-        manifest = msgspec.convert(_merged(base, table), Manifest)
+        manifest = msgspec.convert(_merged(base, table), Manifest, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {str(error).replace('$.', '')}") from None
     try:
@@ -100,9 +102,9 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         raise InputError(str(error)) from None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text_file(path))
+        return tomllib.loads(read_text_file(path).replace("\u00a0", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 

@@ -55,6 +55,8 @@ def read(root: Path, manifest: Manifest) -> Dataset:
                 origin=manifest.layout.questions,
             )
         )
+    if not dataset.questions:
+        raise InputError(f"{root / manifest.layout.questions} holds no questions on video clips")
     for film, film_spans in groupby(sorted(all_spans), key=lambda span: span.film):
         dataset.clips += _film_clips(root, film, list(film_spans), manifest, dataset.notes)
     return dataset

@@ -12,17 +12,17 @@ from typing import Any
 
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.text.encoding import read_text_file
+from vqa_pipe.pipeline.text.encoding import one_line, read_text_file
 
 _SEPARATORS = "\t,;|"
 _TITLE_ROWS = 50
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}(?:[.,]0+)?")
+_INTEGER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_integer(text: str) -> int | None:
     """`3`, or `3.0` as a spreadsheet saves it."""
-    return int(text.replace(",", ".").partition(".")[0]) if _INTEGER.fullmatch(text) else None
+    return int(match[1]) if (match := _INTEGER.fullmatch(text)) else None
 
 
 @dataclass(slots=True)
@@ -69,12 +69,14 @@ class Row:
         if type(value) is not str:
             if isinstance(value, list | dict):
                 raise self.error(f"`{name}` must be text or a number")
+            if isinstance(value, float) and value.is_integer():
+                return str(int(value))  # a data frame with gaps saves 3 as 3.0
             return "" if value is None or value != value else json.dumps(value)
         if len(value) > limits.SENTENCE_CHARACTERS:
             raise self.error(f"`{name}` is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
         if not value.isascii() and _SURROGATE.search(value):
             raise self.error(f"`{name}` holds half of a Unicode character")
-        return " ".join(value.split())
+        return one_line(value)
 
 
 def _column(name: str) -> str:

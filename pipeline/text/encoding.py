@@ -1,6 +1,7 @@
 """Text files to strings."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +16,14 @@ COMMON_ENCODINGS = (
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r", "iso8859-2", "cp874"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
+
+
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\0-\x08\x0e-\x1b\x7f]")
+
+
+def one_line(text: str) -> str:
+    """With single spaces, and without the control characters and colour codes that exports leave."""
+    return " ".join((text if text.isprintable() else _CONTROLS.sub("", text)).split())
 
 
 def read_text_file(path: Path, encodings: Sequence[str] = COMMON_ENCODINGS, encoding: str | None = None) -> str:

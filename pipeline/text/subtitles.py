@@ -10,6 +10,7 @@ import pysrt
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Cue
+from vqa_pipe.pipeline.text.encoding import one_line
 
 _TIME = r"(-?)(?:(\d{1,4}) ?: ?)?(\d{1,4}) ?: ?(\d{1,3})(?:([,.:]) ?(\d{1,9}))?"
 _ARROW = r"(?:-{1,3} ?(?:>|&gt;)|[–—]>|→)"
@@ -88,7 +89,7 @@ def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> S
 def strip_markup(text: str) -> str:
     """Plain words on one line. Angle brackets that are no known tag, as in `a < b` or `<sighs>`, are text."""
     text = _TAG.sub("", _BREAK.sub(" ", text))
-    return " ".join(_ENTITY.sub(lambda entity: html.unescape(entity[0]), text).replace("\u200e", "").split())
+    return one_line(_ENTITY.sub(lambda entity: html.unescape(entity[0]), text).replace("\u200e", ""))
 
 
 def _seconds(fields: tuple[str | None, ...], whole_milliseconds: bool) -> float:

@@ -18,9 +18,9 @@ def pays() -> bool:
 
 
 def suits(conv: nn.Conv2d, side: int) -> bool:
-    """Where there are few channels and many pixels, the transforms cost more than they save."""
+    """With many pixels the transforms cost more than they save; with few, reading the larger weights does."""
     geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
-    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.in_channels >= 128 and 6 <= side <= 28
+    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.in_channels >= 128 and 13 <= side <= 28
 
 
 def _evaluation(tile: int, terms: int) -> np.ndarray:

@@ -146,6 +146,12 @@ def test_an_answer_is_never_guessed(tmp_path, table, given, expected):
             read(tmp_path, table, answers=given)
 
 
+def test_what_exports_leave_in_a_cell(tmp_path):
+    record = {"video": "a.mp4", "question": "\x1b[32mWho\x1b[0m\nelse?\0", "answer": "0E+00", "options": ["x", 2.0]}
+    (question,) = read(tmp_path, json.dumps(record), "questions.jsonl").questions
+    assert (question.text, question.answer, question.options) == ("Who else?", 0, ("x", "2"))
+
+
 def test_open_answers(tmp_path):
     for answers, expected, task in [("3 4.0", [3, 4], "count"), ("3 007 NA", ["3", "007", "NA"], "word")]:
         table = "video,question,answer\n" + "".join(f"a.mp4,q,{answer}\n" for answer in answers.split())
