@@ -46,7 +46,7 @@ class Standardize(nn.Module):
         # One scale for all features: a scale for each would blow up those that rarely fire.
         spread = frames.float().var(0, correction=0).mean().sqrt()
         self.mean.copy_(frames.float().mean(0))
-        self.scale.copy_(1 / spread if spread > 1e-6 else 1.0)
+        self.scale.fill_(1 / float(spread) if spread > 1e-6 else 1.0)
 
     def forward(self, frames: Tensor) -> Tensor:
         return frames.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.scale)

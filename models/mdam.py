@@ -242,7 +242,8 @@ class MDAM(nn.Module):
         question = self.sentences(batch.questions, matched="captions" in self.inputs)  # Eq. 3
         options = self.sentences(batch.options)  # Eq. 4
 
-        summaries, attention = {}, {}
+        summaries: dict[str, Tensor] = {}
+        attention: dict[str, Tensor] = {}
         for name, (x, slots, story) in self._memories(batch).items():
             summaries[name], maps = self.streams[name](x, slots, question, story)
             attention |= {name + kind: weights for kind, weights in maps.items()}

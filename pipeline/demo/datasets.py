@@ -34,8 +34,8 @@ def story(video: Path, rng: random.Random, poses: Sequence[int]) -> list[Row]:
     """Four to six subtitled scenes. One shows a figure, and two others say where something is."""
     scenes = rng.randint(4, 6)
     figure = Figure(rng.choice(SHAPES), rng.choice(list(COLOURS)), rng.choice(poses))
-    pictures = rng.sample([figure, *[GROUND] * (scenes - 1)], scenes)
-    write_video(video, [draw(picture) for picture in pictures for _ in range(_SCENE_SECONDS)], rate=1)
+    images = rng.sample([draw(figure), *[draw(GROUND)] * (scenes - 1)], scenes)
+    write_video(video, [image for image in images for _ in range(_SCENE_SECONDS)], rate=1)
 
     whereabouts = list(zip(rng.sample(_THINGS, 2), rng.sample(_PLACES, 2), strict=True))
     lines = [rng.choice(_NEWS).format(*pair) for pair in whereabouts] + rng.sample(_SMALL_TALK, scenes - 2)

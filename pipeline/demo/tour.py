@@ -56,7 +56,7 @@ learning_rate = 0.0006
 CLIPS = Part(
     "clips",
     short_clip,
-    {"train": 900, "val": 50, "test": 100},
+    {"train": 1400, "val": 100, "test": 100},
     f"""\
 reader = "folder"
 sampling = "uniform"

@@ -97,7 +97,7 @@ class Answerer:
         with reading(path):
             with torch.device("meta"):  # no time is spent on initial values
                 answerer = cls(card, tensors[_pretrained_name(card)])
-            answerer.model.load_state_dict(tensors, assign=True)
+            answerer.model.eval().load_state_dict(tensors, assign=True)
         return answerer
 
     def save(self, path: Path) -> None:

@@ -74,8 +74,8 @@ def predict(
         raise InputError(
             f"{run} holds {len(predictors)} runs, and --out is one file: name one, such as {predictors[0].folder}"
         )
-    if out is not None and os.path.isdir(out):
-        raise InputError(f"--out {out} is a folder: name a file")
+    if out is not None and os.path.exists(out) and not os.path.isfile(out):
+        raise InputError(f"--out {out} is a folder or a device: name a file")
     for predictor in predictors:
         opened, task = predictor.task(store)
         if format == "movieqa" and task.kind != "choice":
@@ -88,7 +88,7 @@ def predict(
         else:
             data = msgspec.json.Encoder().encode_lines(_line(answers, *row) for row in rows)
         path = Path(out or predictor.folder / f"predictions-{split}.{FORMATS[format]}")
-        write_bytes(path, data)
+        write_bytes(path.resolve(), data)
         counts = {"questions": len(questions), "missing": task.missing[split]}
         results.append({"run": str(predictor.folder), "out": str(path), "split": split} | counts)
     return _one_or_many(results)

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,6 @@ from torch import Tensor
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 
 FORMAT_VERSION = 1
-PARTIAL = ".partial"
 T = TypeVar("T")
 
 
@@ -25,18 +25,21 @@ class Versioned(msgspec.Struct, frozen=True, kw_only=True):
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which then takes the place of `path`."""
-    partial = path.parent / f".{path.name}{PARTIAL}"
+    staging = path.parent / f".{path.name}.partial"  # a folder, since safetensors makes temporary files of its own
+    partial = staging / path.name
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            with open(partial, "rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        staging.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        usual_mode = partial.stat().st_mode
+        yield partial
+        partial.chmod(usual_mode)  # safetensors would keep it from the rest of the lab
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise Stopped(f"cannot write {path}: {cause(error)}. The same command goes on from here") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -78,4 +81,5 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:
     with reading(path), safe_open(path, "pt") as file:
-        return _decode(path, (file.metadata() or {})["vqa-pipe"], kind), {n: file.get_tensor(n) for n in file.keys()}  # noqa: SIM118
+        description, names = _decode(path, (file.metadata() or {})["vqa-pipe"], kind), file.keys()
+        return description, {name: file.get_tensor(name) for name in names}

@@ -68,7 +68,8 @@ Recipe = MDAMRecipe | STARecipe
 RECIPES: dict[str, type[Recipe]] = {"mdam": MDAMRecipe, "sta": STARecipe}
 # A model's whole recipe is in the manifest of its paper's dataset. Other manifests say only what differs.
 _HOME_MANIFESTS = {"mdam": "pororoqa", "sta": "tgif-qa"}
-_LAYERS = {"paper": ("paper",), "default": ("paper", "default")}
+_Layer = Literal["paper", "default"]
+_LAYERS: dict[str, tuple[_Layer, ...]] = {"paper": ("paper",), "default": ("paper", "default")}
 
 
 def settings() -> Iterator[tuple[str, Any, str]]:
@@ -96,7 +97,7 @@ def resolve_recipe(training: Mapping[str, Any], model: str, name: str, overrides
     values: dict[str, Any] = {}
     try:
         tables = [
-            msgspec.convert(table.get(model, {}), dict[Literal["paper", "default"], dict]) for table in (home, training)
+            msgspec.convert(table.get(model, {}), dict[_Layer, dict]) for table in (home, training)
         ]
         for layer in _LAYERS[name]:
             for table in tables:
