@@ -6,16 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.errors import InputError as InputError
     from vqa_pipe.pipeline.errors import Stopped as Stopped
+    from vqa_pipe.pipeline.exchange.export import export as export
+    from vqa_pipe.pipeline.report.inspect import inspect as inspect
+    from vqa_pipe.pipeline.report.runs import write_report as write_report
     from vqa_pipe.pipeline.run.download import download as download
     from vqa_pipe.pipeline.run.extract import extract as extract
     from vqa_pipe.pipeline.store.reader import open_store as open_store
     from vqa_pipe.pipeline.store.verify import verify as verify
+    from vqa_pipe.pipeline.training.ask import ask as ask
 
 _MODULES = {
     "InputError": "errors",
     "Stopped": "errors",
     "download": "run.download",
+    "export": "exchange.export",
     "extract": "run.extract",
+    "inspect": "report.inspect",
+    "write_report": "report.runs",
+    "ask": "training.ask",
     "open_store": "store.reader",
     "verify": "store.verify",
 }

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from vqa_pipe.pipeline.hashing import fingerprint
+
 Sampling = Literal["midpoints", "uniform"]
 Split = Literal["train", "val", "test"]
 Precision = Literal["auto", "fp32"]
@@ -82,13 +84,28 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
     backbone: str
     weights_sha256: str
     weights_file: str | None  # its name, if the weights were not the published ones
-    preprocess: Preprocess
+    preprocess: Preprocess | None  # None for imported features
     precision: Precision
     width: int
 
     @property
+    def fingerprint(self) -> str:
+        """Equal for features that were made in the same way. Checkpoints hold it, so its recipe is fixed."""
+        values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
+        return fingerprint(*values, self.width)
+
+    @property
     def dtype(self) -> str:
         return "float32" if self.precision == "fp32" else "float16"
+
+
+class Facts(Struct, frozen=True, gc=False):
+    """What decoding showed of a clip, kept so that mistakes can be spotted without the videos."""
+
+    frames: int
+    seconds: float | None
+    distinct: int  # of its slots' pictures
+    black: int  # slots
 
 
 class Slots(Struct, frozen=True):

@@ -5,16 +5,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline.datasets import folder, movieqa, pororoqa, tgif_qa
+from vqa_pipe.pipeline.datasets import activitynet_qa, folder, movieqa, msvd_qa, nextqa, pororoqa, tgif_qa, tvqa
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.records import Clip, Dataset
 
 READERS: dict[str, Callable[[Path, Manifest], Dataset]] = {
+    "activitynet-qa": activitynet_qa.read,
     "folder": folder.read,
     "movieqa": movieqa.read,
+    "msrvtt-qa": msvd_qa.read,
+    "msvd-qa": msvd_qa.read,
+    "nextqa": nextqa.read,
     "pororoqa": pororoqa.read,
     "tgif-qa": tgif_qa.read,
+    "tvqa": tvqa.read,
 }
 
 

@@ -1,52 +1,49 @@
 """Anyone's own videos, with subtitles beside them or inside them, and an optional file of questions."""
 
-import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
 from vqa_pipe.pipeline.datasets.folder_questions import find_questions, read_questions
 from vqa_pipe.pipeline.datasets.layout import folded, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES, VIDEO_SUFFIXES, suffix, walk
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Clip, Cue, Dataset
 from vqa_pipe.pipeline.text.subtitles import parse_subtitles
 from vqa_pipe.pipeline.text.tracks import CONTAINERS, choose_language, read_track
 from vqa_pipe.pipeline.video.images import natural_key, numbered_images
 
-VIDEO_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "mp4 m4v mov qt mkv webm avi divx gif apng mpg mpeg m2v vob ts mts m2ts flv f4v wmv asf ogv 3gp 3g2 "
-    "mxf dv rm rmvb ivf y4m nut h264 264 h265 265 hevc".split()
-)
-_SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")  # in order of preference
 _LANGUAGE_TAG = re.compile(r"([a-z]{2,12}([-_][a-z0-9]{2,8})*)(\.(sdh|cc|hi|forced|default))*")
 
 
 def read(root: Path, manifest: Manifest) -> Dataset:
     top, dataset = require(root, manifest.layout.videos), Dataset()
     videos, subtitles = [], []
-    for folder, names in _walk(top, ".", frozenset()):
+    for folder, names in walk(top, "."):
         files = [under(folder, name) for name in names]
-        found = [file for file in files if _suffix(file) in VIDEO_SUFFIXES]
+        found = [file for file in files if suffix(file) in VIDEO_SUFFIXES]
         videos += found or ([folder] if numbered_images(names) else [])
-        subtitles += [file for file in files if _suffix(file) in _SUBTITLE_SUFFIXES]
+        subtitles += [file for file in files if suffix(file) in SUBTITLE_SUFFIXES]
+    videos = list(manifest.imported) if manifest.imported is not None and not videos else videos
     subtitle_top = top
     if manifest.layout.subtitles and manifest.sampling == "midpoints":
         subtitle_top = require(root, manifest.layout.subtitles)
-        walked = _walk(subtitle_top, ".", frozenset())
+        walked = walk(subtitle_top, ".")
         subtitles = [
-            under(folder, name) for folder, names in walked for name in names if _suffix(name) in _SUBTITLE_SUFFIXES
+            under(folder, name) for folder, names in walked for name in names if suffix(name) in SUBTITLE_SUFFIXES
         ]
     if path := find_questions(root, manifest):
         dataset.questions = read_questions(path, top, videos, manifest, dataset.notes)
+    asked = {question.clips[0] for question in dataset.questions}
+    if manifest.imported is not None:  # a feature file may be named for its video's stem
+        videos = list({*videos} - {PurePosixPath(video).stem for video in asked} | asked)
     sidecars = _sidecars(videos, subtitles, dataset.notes) if manifest.sampling == "midpoints" else None
-    for video in sorted({*videos, *(question.clips[0] for question in dataset.questions)}, key=natural_key):
+    for video in sorted({*videos, *asked}, key=natural_key):
         sources = (under(manifest.layout.videos, video),)
-        rate = manifest.frames_fps if _suffix(video) not in VIDEO_SUFFIXES else None
+        rate = manifest.frames_fps if suffix(video) not in VIDEO_SUFFIXES else None
         try:
             cues = (
                 None if sidecars is None else _cues(top / video, subtitle_top, sidecars[video], manifest, dataset.notes)
@@ -57,35 +54,15 @@ def read(root: Path, manifest: Manifest) -> Dataset:
     return dataset
 
 
-def _suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
-
-
-def _walk(top: Path, folder: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with the names of its files. Links are followed, except in a loop; litter and stores are not."""
-    status = os.stat(top / folder)
-    if (status.st_dev, status.st_ino) in ancestors:
-        return
-    with os.scandir(top / folder) as listing:
-        entries = [entry for entry in listing if entry.name[0] != "." and entry.name not in ("__MACOSX", "lost+found")]
-    folders = {entry.name for entry in entries if (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())}
-    names = sorted(entry.name for entry in entries if entry.name not in folders)
-    if "zarr.json" in names:
-        return
-    yield folder, names
-    for name in sorted(folders):
-        yield from _walk(top, under(folder, name), ancestors | {(status.st_dev, status.st_ino)})
-
-
 def _sidecars(videos: list[str], subtitles: list[str], notes: Counter[str]) -> defaultdict[str, dict[str, str]]:
     """For each video, its subtitle files and their language tags. Of two formats with one name, the preferred."""
     owners = defaultdict(list)
     for video in videos:
-        stem = posixpath.splitext(video)[0] if _suffix(video) in VIDEO_SUFFIXES else video
+        stem = posixpath.splitext(video)[0] if suffix(video) in VIDEO_SUFFIXES else video
         for name in {folded(stem), folded(video)}:
             owners[name].append(video)
     found: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for file in sorted(subtitles, key=lambda file: _SUBTITLE_SUFFIXES.index(_suffix(file))):
+    for file in sorted(subtitles, key=lambda file: SUBTITLE_SUFFIXES.index(suffix(file))):
         stem = name = folded(posixpath.splitext(file)[0])
         while name not in owners and "." in posixpath.basename(name):
             name = name.rpartition(".")[0]

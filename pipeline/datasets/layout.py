@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vqa_pipe.pipeline.datasets.tables import Row
 from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Split
 
 
 def folded(name: str) -> str:
@@ -38,6 +39,14 @@ def require(root: Path, relative: str) -> Path:
                 f"{root / relative} is not there, but {folder / relative} is: use --root {shlex.quote(str(folder))}"
             )
     raise InputError(f"{root / relative} is not there: --root must be the folder that holds {relative}")
+
+
+def split_files(root: Path, folder: str, pattern: str, test: str = "test") -> list[tuple[Split, Path]]:
+    """Those of a dataset's three annotation files that are there. `pattern` has a `{}` for the split's name."""
+    listing = Listing(root / folder)
+    names: dict[Split, str] = {"train": "train", "val": "val", "test": test}
+    found = [(split, root / folder / name) for split in names if (name := listing.get(pattern.format(names[split])))]
+    return found or [("val", require(root, under(folder, pattern.format("val"))))]
 
 
 def inside_root(row: Row, name: str) -> str:

@@ -62,6 +62,7 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     answers: Answers | None = None
     layout: Layout = Layout()
     split: SplitRule = SplitRule()
+    imported: tuple[str, ...] | None = None  # set by --features: the clips that need no videos
     training: dict[str, Any] = {}
 
     def __post_init__(self) -> None:

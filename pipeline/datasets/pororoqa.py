@@ -51,6 +51,13 @@ def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
         int(match[1]): name for name in listing.names if (match := re.fullmatch(r"([0-9]{1,6})\.gif", name, re.I))
     }
     subtitles = listing.get("subtitles.txt")
+    if subtitles and not scenes and manifest.imported is not None:
+        lines = (
+            read_text_file(root / folder / subtitles, manifest.encodings, manifest.subtitle_encoding)
+            .removesuffix("\n")
+            .split("\n")
+        )
+        return Clip(episode, (f"{folder}/{subtitles}",), scene_captions=tuple(map(strip_markup, lines)))
     if not scenes or subtitles is None:
         absent = folder if not listing.names else f"{folder}/{'subtitles.txt' if scenes else '1.gif'}"
         return Clip(episode, (), problem=f"{absent} is missing", missing=True)

@@ -33,8 +33,8 @@ def extraction_lines(result: dict[str, Any]) -> Iterator[str]:
     seconds = dict(result["seconds"])
     if result["frames"]:
         rate = result["frames"] / max(seconds["frames"], 0.01)
-        computed = f"{result['frames_computed']:,} distinct on {' and '.join(result['ran_on'])}"
-        yield f"frames: {result['frames']:,} at {rate:,.1f} frames/s ({computed})"
+        computed = f" ({result['frames_computed']:,} distinct on {' and '.join(result['ran_on'])})"
+        yield f"frames: {result['frames']:,} at {rate:,.1f} frames/s{computed if result['ran_on'] else ''}"
     if result["text"] and result["text"]["vocabulary"]:
         yield f"text: {_text_line(result['text'])}"
     total, inside = seconds.pop("total"), {name: seconds.pop(name) for name in _INSIDE_FRAMES if name in seconds}
@@ -71,7 +71,7 @@ def _text_line(text: dict[str, Any]) -> str:
     return f"{line}; no word vectors (training learns them)"
 
 
-def info_lines(info: dict[str, Any]) -> Iterator[str]:
+def info_rows(info: dict[str, Any]) -> list[tuple[str, str]]:
     size = f"{info['slots']:,} slots, {info['feature_bytes'] / 1e6:,.1f} MB in {info['parts']:,} parts"
     rows = [
         ("store", f"{info['store']} (format {info['format_version']})"),
@@ -79,15 +79,14 @@ def info_lines(info: dict[str, Any]) -> Iterator[str]:
         ("clips", f"{info['clips']:,} complete, {len(info['failed']):,} failed; {size}"),
     ]
     if settings := info["settings"]:
-        preprocess = settings["preprocess"]
         rows += [
             ("sampling", settings["sampling"] + (f", {settings['frames']} steps" if settings["frames"] else "")),
             ("backbone", f"{settings['backbone']}, {settings['width']} wide, precision {settings['precision']}"),
+        ]
+    if steps := settings and settings["preprocess"]:
+        rows += [
             ("weights", f"{settings['weights_file'] or 'as published'}, SHA-256 {settings['weights_sha256'][:16]}..."),
-            (
-                "preprocessing",
-                f"resize {preprocess['resize']} ({preprocess['interpolation']}), crop {preprocess['crop']}",
-            ),
+            ("preprocessing", f"resize {steps['resize']} ({steps['interpolation']}), crop {steps['crop']}"),
         ]
     if info["made_with"]:
         rows.append(
@@ -97,7 +96,11 @@ def info_lines(info: dict[str, Any]) -> Iterator[str]:
         rows += [("tokenizer", text["tokenizer"]), ("text", _text_line(text))]
         for task, splits in text["tasks"].items():
             rows.append((f"task {task}", ", ".join(f"{count:,} {split}" for split, count in splits.items())))
-    yield from columns(rows)
+    return rows
+
+
+def info_lines(info: dict[str, Any]) -> Iterator[str]:
+    yield from columns(info_rows(info))
     yield from failure_lines(info["failed"])
 
 

@@ -14,6 +14,8 @@ from vqa_pipe.pipeline.cluster.place import Place, local_devices
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.layout import require
 from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.exchange.importer import Importer
+from vqa_pipe.pipeline.exchange.sources import FeatureFiles
 from vqa_pipe.pipeline.records import FrameSettings
 from vqa_pipe.pipeline.run.clock import Clock
 from vqa_pipe.pipeline.run.local import usable_cores
@@ -80,6 +82,12 @@ class _Job:
         self.files = files_at(options.out or f"stores/{self.manifest.name}.zarr")
         weights = Path(options.weights).expanduser() if options.weights else None
         self.request = FrameRequest(self.manifest, options.backbone, weights, options.precision)
+        self.importer = None
+        if options.features:
+            files = FeatureFiles(Path(options.features).expanduser().absolute())
+            self.manifest = replace(self.manifest, imported=tuple(files.names))
+            self.importer = Importer(files, self.manifest, options.frames)
+        self.source = self.importer or self.request
         with clock.timing("scan"):
             self.store = self._usable_store()
             if self.store and self.store.root.settings and not self.with_frames:
@@ -92,7 +100,7 @@ class _Job:
         root, overwrite = read_root(self.files), self.options.overwrite
         if root is None or differs(self.files.url, root, {"dataset": self.manifest.name}, overwrite):
             return None
-        wanted = self.request.known() if self.with_frames else {}
+        wanted = self.source.known() if self.with_frames else {}
         if not self.with_frames and self.options.sampling:
             differs(self.files.url, root, {"sampling": self.options.sampling}, overwrite=False)
         changed = differs(self.files.url, root, wanted, overwrite)
@@ -111,14 +119,17 @@ class _Job:
         clips = self.options.own_share(self.dataset.clips)
         if not self.with_frames:
             clips = [clip for clip in clips if clip.id in entries]
-        elif not entries:
+        elif not entries and not self.importer:
             require(self.folder, self.manifest.layout.videos)
-        self.work = survey(os.path.abspath(self.folder), clips, entries, self.manifest.sampling == "midpoints")
+        if self.importer:
+            self.work = self.importer.survey(self.dataset, clips, entries)
+        else:
+            self.work = survey(os.path.abspath(self.folder), clips, entries, self.manifest.sampling == "midpoints")
         if not self.with_frames:
             self.work = Survey(amended=self.work.amended)  # a caption's words are text, but lie with its clip
-        if self.work.replaced > MOST_REPLACED and not self.options.overwrite:
+        if (replaced := self.work.replaced(entries)) > MOST_REPLACED and not self.options.overwrite:
             raise InputError(
-                f"{self.work.replaced:,} clips in {self.files.url} differ from those under {self.folder}: "
+                f"{replaced:,} clips in {self.files.url} differ from those under {self.folder}: "
                 "check --root, or give --overwrite to replace them"
             )
         self.text = self._plan_text(self.store, entries | self.work.amended) if self.with_text else None
@@ -135,7 +146,7 @@ class _Job:
             runner = None
             if self.work.todo and root.settings:
                 with self.clock.timing("loading the model"):
-                    runner = stack.enter_context(closing(self._runner(root.settings)))
+                    runner = stack.enter_context(closing(self.importer or self._runner(root.settings)))
 
             # Everything that can be checked has been. From here on the store changes.
             store = prepare_store(self.files, root, self.options.overwrite, self.store)
@@ -181,7 +192,7 @@ class _Job:
         root = self.store.root if self.store else Root(dataset=self.manifest.name)
         if not self.with_frames or (root.settings and not self.work.todo):
             return root
-        wanted = self.request.root()
+        wanted = self.source.root()
         if root.settings and not differs(self.files.url, root, root_settings(wanted), self.options.overwrite):
             return root
         if root.settings:  # the published weights or preprocessing have changed
@@ -227,7 +238,7 @@ class _Job:
         )
 
     def _stages(self, store: Store | None) -> list[dict[str, Any]]:
-        settings = (root_settings(store.root) if store else {}) | (self.request.known() if self.with_frames else {})
+        settings = (root_settings(store.root) if store else {}) | (self.source.known() if self.with_frames else {})
         left = dict.fromkeys(STAGES, len(self.work.todo)) | {"scan": len(self.dataset.clips)}
         if text := self.text:
             settings |= text.settings

@@ -30,6 +30,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     frames: Steps | None = None
     backbone: str = RESNET152
     weights: str | None = None
+    features: str | None = None
     precision: Precision = "auto"
     device: str = "auto"
     cores: Positive | None = None
@@ -68,6 +69,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ]
         if len(places) > 1:
             raise InputError(f"give only one of {' and '.join('--' + name.replace('_', '-') for name in places)}")
+        if options.features and (options.weights or options.backbone != RESNET152 or set(places) - {"shard"}):
+            raise InputError("--features computes nothing, so it takes no --backbone, --weights or cluster")
         if options.decoder == "decord" and importlib.util.find_spec("decord") is None:
             raise InputError("--decoder decord needs the extra: pip install 'vqa-pipe[decord]'")
         options.own_share([])

@@ -24,6 +24,11 @@ def root_settings(root: Root) -> dict[str, Any]:
     return {"dataset": root.dataset} | (asdict(root.settings) if root.settings else {})
 
 
+def new_root(values: dict[str, Any], weights_file: str | None) -> Root:
+    settings = FrameSettings(**{name: values[name] for name in values if name != "dataset"}, weights_file=weights_file)
+    return Root(dataset=values["dataset"], settings=settings, parts=f"parts-{stage_fingerprint('write', values)}")
+
+
 @dataclass
 class FrameRequest:
     """The costly settings are worked out only when asked for, so that a run with nothing to do loads no model."""
@@ -61,9 +66,7 @@ class FrameRequest:
         """A new store's description. This fetches the weights and loads the model."""
         values: dict[str, Any] = self.known() | {"weights_sha256": self.weights_sha256}
         values |= {"preprocess": self.backbone.preprocess, "width": self.backbone.width}
-        parts, dataset = f"parts-{stage_fingerprint('write', values)}", values.pop("dataset")
-        settings = FrameSettings(**values, weights_file=self.weights_file.name if self.weights_file else None)
-        return Root(dataset=dataset, settings=settings, parts=parts)
+        return new_root(values, self.weights_file.name if self.weights_file else None)
 
 
 def differs(url: str, root: Root, wanted: dict[str, Any], overwrite: bool) -> bool:

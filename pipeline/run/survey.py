@@ -20,7 +20,9 @@ class Survey:
     amended: dict[str, Done] = field(default_factory=dict)  # the same rows, with a new stamp or new words
     reused: int = 0
     gone: int = 0  # reused, though a file that they were made from is no longer there
-    replaced: int = 0  # stored clips among `todo` and `failed`
+
+    def replaced(self, entries: Mapping[str, Done]) -> int:
+        return len(entries.keys() & {*self.failed, *(clip.id for clip in self.todo)})
 
 
 def plan_fingerprint(clip: Clip, midpoints: bool) -> str:
@@ -80,5 +82,4 @@ def survey(root: str, clips: Iterable[Clip], entries: Mapping[str, Done], midpoi
                 reuse(clip, now)
             else:
                 found.todo.append(clip)
-    found.replaced = len(entries.keys() & {*found.failed, *(clip.id for clip in found.todo)})
     return found

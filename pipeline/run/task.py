@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.vision.backbone import Backbone
 
 # A part is written when it is this large or this old. Early parts come sooner, so a short run keeps its work too.
-_PART_BYTES = 64 * 2**20
+PART_BYTES = 64 * 2**20
 _PART_SECONDS = (5.0, 240.0)
 _MOST_WAITING_CLIPS = 256
 
@@ -68,7 +68,7 @@ class Engine:
         from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device, ladder
 
         chosen = choose_device(device)
-        self.settings, self.started = settings, time.monotonic()
+        self.settings, self.preprocess, self.started = settings, backbone.preprocess, time.monotonic()
         self.embedder = Embedder(backbone, chosen, ladder(backbone, chosen, settings.precision), cores)
         self.versions = {
             name: version(name) for name in ("vqa-pipe", "torch", "torchvision", "timm", "av", "pillow", "zarr")
@@ -83,7 +83,7 @@ class Engine:
         try:
             pool = self._idle_pools.pop()
         except IndexError:
-            self._pools.append(pool := DecoderPool(self._decoders, self.settings.preprocess.crop))
+            self._pools.append(pool := DecoderPool(self._decoders, self.preprocess.crop))
         try:
             return _Run(self, task, advance).run(pool)
         except RuntimeError as error:  # how torch reports a device's faults
@@ -117,7 +117,7 @@ class _Run:
 
     def run(self, pool: DecoderPool) -> Outcome:
         settings, task = self._settings, self._task
-        jobs = [Job(task.root, clip, settings.frames, settings.preprocess, task.decoder) for clip in task.clips]
+        jobs = [Job(task.root, clip, settings.frames, self._engine.preprocess, task.decoder) for clip in task.clips]
         try:
             with closing(pool.decode(jobs)) as events:
                 for event in self._outcome.seconds.waiting("waiting for decoders", events):
@@ -154,7 +154,7 @@ class _Run:
         self._collect()
         now = time.monotonic()
         due_after = np.clip((now - self._engine.started) / 2, *_PART_SECONDS)
-        if self._part_bytes >= _PART_BYTES or now - self._part_started >= due_after:
+        if self._part_bytes >= PART_BYTES or now - self._part_started >= due_after:
             self._write()
 
     def _collect(self) -> None:
@@ -171,7 +171,9 @@ class _Run:
             midpoints = self._settings.sampling == "midpoints"
             captions = clip.captions[: len(rows)] if midpoints else ()
             plan = plan_fingerprint(clip, midpoints)
-            self._part[clip.id] = Computed(features, decoded.slots, captions, plan, decoded.stamp, decoded.content)
+            self._part[clip.id] = Computed(
+                features, decoded.slots, captions, plan, decoded.stamp, decoded.content, decoded.facts
+            )
             self._part_bytes += features.nbytes
             self._outcome.extracted += 1
             self._outcome.slots += len(rows)
@@ -191,7 +193,7 @@ class _Run:
         made_with = {"device": embedder.device_name, "arithmetic": "; ".join(sorted(embedder.used))}
         made_with |= {"decoder": self._task.decoder} | self._engine.versions
         self._finish_writing()
-        self._writing = self._writer.submit(self._task.writer.write, part, made_with)
+        self._writing = self._writer.submit(self._task.writer.write, part, made_with, self._task.root)
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None

@@ -95,6 +95,5 @@ def _counts(corpus: Corpus, vectors: np.ndarray | None) -> dict[str, Any]:
     if vectors is None:
         return counts
     found = ~np.isnan(vectors[:, 0])
-    used = np.concatenate([corpus.question_sentences.values, corpus.clip_sentences.values])
-    coverage = {"words": float(found.mean()), "tokens": float(found[corpus.sentences.take(used).values].mean())}
+    coverage = {"words": float(found.mean()), "tokens": float(np.average(found, weights=corpus.word_counts()))}
     return counts | {"vector_width": vectors.shape[1], "coverage": coverage}

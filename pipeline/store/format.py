@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from vqa_pipe.pipeline.records import FrameSettings, Slots
+from vqa_pipe.pipeline.records import Facts, FrameSettings, Slots
 
 FORMAT = "vqa-pipe"
 FORMAT_VERSION = 1
@@ -43,6 +43,7 @@ class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_d
     content: str  # of their bytes
     slots: msgspec.Raw  # `Slots`, parsed only when the clip is read
     captions: tuple[str, ...] = ()
+    facts: Facts | None = None
 
 
 class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status"):
@@ -57,6 +58,7 @@ class Record(Struct):
     chunk_rows: int = 1
     shard_bytes: int = 0
     made_with: dict[str, str] = {}
+    dataset_root: str = ""  # where the videos were; only `inspect` looks there
 
 
 class TextRoot(Struct, frozen=True):

@@ -129,7 +129,7 @@ class Store:
     @property
     def fingerprint(self) -> str:
         """Equal for two stores whose features were made in the same way."""
-        return (self.root.parts or "").removeprefix("parts-")
+        return self.root.settings.fingerprint if self.root.settings else ""
 
     @cached_property
     def clip_ids(self) -> list[str]:
@@ -139,10 +139,13 @@ class Store:
         entry = self._entry(clip_id)
         return entry.stop - entry.start
 
+    def slot_table(self, clip_id: str) -> Slots:
+        return _decode_slots(self._entry(clip_id).slots)
+
     def clip(self, clip_id: str) -> StoredClip:
         entry = self._entry(clip_id)
         try:
-            slots, features = _decode_slots(entry.slots), self._rows(entry)
+            slots, features = self.slot_table(clip_id), self._rows(entry)
             if checksum(features, slots) != entry.checksum:
                 raise ValueError("wrong checksum")
         except (FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):

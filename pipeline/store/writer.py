@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from vqa_pipe.pipeline.errors import Stopped, cause
-from vqa_pipe.pipeline.records import Slots
+from vqa_pipe.pipeline.records import Facts, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files
 from vqa_pipe.pipeline.store.format import SHARD, TEXT, Done, Failed, Record, Root, checksum, group_metadata
 from vqa_pipe.pipeline.store.reader import Store, read_root
@@ -28,6 +28,7 @@ class Computed:
     plan: str
     stamp: str
     content: str
+    facts: Facts | None = None
 
 
 @contextmanager
@@ -81,14 +82,19 @@ class PartWriter:
         """Whether this writer, or a later one, computed the entry's rows."""
         return entry.part >= f"{self.generation:06d}"
 
-    def write(self, clips: Mapping[str, Computed | Done | Failed], made_with: dict[str, str] | None = None) -> None:
+    def write(
+        self,
+        clips: Mapping[str, Computed | Done | Failed],
+        made_with: dict[str, str] | None = None,
+        dataset_root: str = "",
+    ) -> None:
         """Publish one part. A `Done` amends a clip's entry, and leaves its rows where they are."""
         from vqa_pipe.pipeline.store.arrays import encode_part
 
         settings = self.root.settings
         assert settings is not None
         part = f"{self.generation:06d}-{uuid.uuid4().hex[:16]}"
-        record = Record({}, made_with=made_with or {})
+        record = Record({}, made_with=made_with or {}, dataset_root=dataset_root)
         record.chunk_rows = min(settings.frames or _MIDPOINT_CHUNK_ROWS, _MOST_CHUNK_ROWS)
         blocks = [np.empty((0, settings.width), settings.dtype)]
         for clip_id, clip in clips.items():
@@ -97,7 +103,7 @@ class PartWriter:
                 start, record.rows = record.rows, record.rows + len(clip.features)
                 slots = msgspec.Raw(msgspec.json.encode(clip.slots))
                 hashes = checksum(blocks[-1], clip.slots), clip.plan, clip.stamp, clip.content
-                clip = Done(part, start, record.rows, *hashes, slots, clip.captions)
+                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts)
             record.clips[clip_id] = clip
         metadata, shard = encode_part(np.concatenate(blocks), record.chunk_rows)
         record.shard_bytes = len(shard)

@@ -25,6 +25,13 @@ class Corpus:
     clip_sentences: Ragged  # for each of those clips: the sentence of each slot
     match_flags: Ragged  # for each question: the words of itself, its options and its story, end to end
 
+    def word_counts(self) -> np.ndarray:
+        """How often each word of the vocabulary occurs in questions, options and captions."""
+        uses = np.bincount(
+            np.concatenate([self.question_sentences.values, self.clip_sentences.values]), minlength=len(self.sentences)
+        )
+        return np.bincount(self.sentences.values, uses[self.sentences.rows], len(self.vocabulary))
+
 
 def build_corpus(questions: Sequence[Question], captions: Mapping[str, tuple[str, ...]]) -> Corpus:
     numbers: dict[str, int] = {}

@@ -18,7 +18,7 @@ import numpy as np
 
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.hashing import stamp
-from vqa_pipe.pipeline.hub import hub_file
+from vqa_pipe.pipeline.hub import cached_file, hub_file
 
 NONE = "none"
 _REPOSITORY = "stanfordnlp/glove"
@@ -37,11 +37,21 @@ def identify(source: str) -> str:
     if source == NONE or source in _GLOVE:
         return source
     if os.path.exists(source):
-        return f"{os.path.basename(source)} {stamp([source])}"
+        return f"{os.path.abspath(source)} ({stamp([source])})"
     if entry_points(group="spacy_models", name=source):
-        return f"{source} {version(source)}"
+        return f"{source} ({version(source)})"
     raise InputError(
         f"--word-vectors {source} is not a file, an installed spaCy model, or one of: glove.6B, glove.840B, {NONE}"
+    )
+
+
+def at_hand(identity: str) -> str | None:
+    """The source that `identify` described, if it is on this machine."""
+    source = identity.rpartition(" (")[0] or identity
+    if source in _GLOVE:
+        return source if cached_file(_REPOSITORY, _GLOVE[source][0]) else None
+    return (
+        source if source == NONE or os.path.exists(source) or entry_points(group="spacy_models", name=source) else None
     )
 
 

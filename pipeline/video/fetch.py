@@ -26,6 +26,14 @@ class Video(Protocol):
     def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]: ...
 
 
+def open_video(
+    path: str, frames_fps: float | None = None, decoder: Decoder = "pyav", beat: Callable[[], None] = lambda: None
+) -> Video:
+    if os.path.isdir(path):
+        return ImageFolder(path, frames_fps)
+    return DecordVideo(path, beat) if decoder == "decord" else PyAVVideo(path, beat)
+
+
 def fetch_frames(
     root: str,
     clip: Clip,
@@ -33,17 +41,16 @@ def fetch_frames(
     take: Callable[[Image.Image], T],
     decoder: Decoder = "pyav",
     beat: Callable[[], None] = lambda: None,
+    timelines: list[Timeline] | None = None,
 ) -> tuple[Slots, list[T]]:
     """Hand each sampled picture to `take` as it is decoded, and return the slots with what it gave for each.
 
-    `beat` is called for as long as decoding makes progress.
+    `beat` is called for as long as decoding makes progress. The sources' final timelines are added to `timelines`.
     """
     videos: list[Video] = []
     for source in clip.sources:
-        path = os.path.join(root, source)
         with _named(source):
-            opener = DecordVideo if decoder == "decord" else PyAVVideo
-            videos.append(ImageFolder(path, clip.frames_fps) if os.path.isdir(path) else opener(path, beat))
+            videos.append(open_video(os.path.join(root, source), clip.frames_fps, decoder, beat))
 
     taken: dict[tuple[int, int], T] = {}
 
@@ -65,6 +72,8 @@ def fetch_frames(
         if not any(pick in taken for pick in missing) and set(missing) <= set(choose()):
             raise ClipError(f"{clip.sources[missing[0][0]]}: frame {missing[0][1]} cannot be decoded")
     picks = choose()
+    if timelines is not None:
+        timelines += (video.timeline for video in videos)
     times = [float(videos[source].timeline.times[index]) for source, index in picks]
     sources, indices = zip(*picks, strict=True)
     slots = Slots(clip.sources, sources, indices, tuple(None if np.isnan(time) else time for time in times))

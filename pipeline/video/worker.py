@@ -7,17 +7,20 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
+import numpy as np
 import xxhash
 from msgspec import Struct
 from PIL import Image
 
 from vqa_pipe.pipeline.errors import ClipError, cause
 from vqa_pipe.pipeline.hashing import content_hash, stamp
-from vqa_pipe.pipeline.records import Clip, Decoder, Preprocess, Slots
+from vqa_pipe.pipeline.records import Clip, Decoder, Facts, Preprocess, Slots
+from vqa_pipe.pipeline.video.sampling import Timeline
 from vqa_pipe.pipeline.vision.crop import crop
 
 SHARED_FRAMES = 12  # the size of the memory that a worker shares with its pool
 _BEAT_SECONDS = 0.5
+_BLACK_LEVEL = 16
 
 
 class Job(Struct, frozen=True):
@@ -31,6 +34,7 @@ class Job(Struct, frozen=True):
 class Decoded(Struct, frozen=True):
     slots: Slots
     digests: list[bytes]  # of each slot's pixels
+    facts: Facts
     stamp: str
     content: str
     cpu_seconds: float
@@ -42,6 +46,7 @@ class _Sender:
     def __init__(self, connection: Connection, memory: mmap.mmap, preprocess: Preprocess) -> None:
         self._connection, self._memory, self._preprocess = connection, memory, preprocess
         self._seen: set[bytes] = set()
+        self.black: set[bytes] = set()
         self._held: list[bytes] = []
         self._sent_at = time.monotonic()
 
@@ -50,6 +55,8 @@ class _Sender:
         digest = xxhash.xxh3_128_digest(pixels)
         if digest not in self._seen:
             self._seen.add(digest)
+            if np.frombuffer(pixels, np.uint8).max() <= _BLACK_LEVEL:
+                self.black.add(digest)
             start = len(self._held) * len(pixels)
             self._memory[start : start + len(pixels)] = pixels
             self._held.append(digest)
@@ -70,10 +77,11 @@ def _decode(job: Job, sender: _Sender) -> Decoded | str:
     from vqa_pipe.pipeline.video.fetch import fetch_frames
 
     started = time.process_time()
+    timelines: list[Timeline] = []
     paths = [os.path.join(job.root, source) for source in job.clip.sources]
     try:
         before = stamp(paths)
-        slots, digests = fetch_frames(job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat)
+        slots, digests = fetch_frames(job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat, timelines)
         content = content_hash(paths, sender.beat)
         if stamp(paths) != before:
             return f"{job.clip.sources[0]} changed while it was being read"
@@ -82,7 +90,10 @@ def _decode(job: Job, sender: _Sender) -> Decoded | str:
     except Exception as error:
         return f"{job.clip.sources[0]}: {cause(error)}"
     sender.flush()
-    return Decoded(slots, digests, before, content, time.process_time() - started)
+    seconds = sum(timeline.end_seconds for timeline in timelines)
+    black = sum(digest in sender.black for digest in digests)
+    facts = Facts(sum(map(len, timelines)), None if np.isnan(seconds) else seconds, len(set(digests)), black)
+    return Decoded(slots, digests, facts, before, content, time.process_time() - started)
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -1,0 +1,32 @@
+"""NExT-QA. A video's file is named for its number, in whichever of VidOR's folders it lies."""
+
+from pathlib import Path
+
+from vqa_pipe.pipeline.datasets.layout import split_files
+from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_table
+from vqa_pipe.pipeline.datasets.videos import clips_by_stem
+from vqa_pipe.pipeline.records import Dataset, Question
+
+_OPTIONS = ("a0", "a1", "a2", "a3", "a4")
+
+
+def read(root: Path, manifest: Manifest) -> Dataset:
+    questions, unique = [], UniqueIds()
+    for split, path in split_files(root, manifest.layout.questions, "{}.csv"):
+        for row in read_table(path, ("video", "question", "answer", "qid", "type", *_OPTIONS), manifest.encodings):
+            video, kind = str(row.integer("video")), row.text("type").upper()
+            questions.append(
+                Question(
+                    id=unique(row, f"{video}_{row.integer('qid')}"),  # `qid` counts within a video
+                    clips=(video,),
+                    text=row.text("question"),
+                    options=tuple(map(row.text, _OPTIONS)),
+                    answer=row.integer("answer", below=len(_OPTIONS)),
+                    split=split,
+                    task="nextqa",
+                    type="TN" if kind == "TP" else kind,  # the benchmark scores "previous" with "next"
+                    origin=f"{split}.csv",
+                )
+            )
+    return Dataset(clips_by_stem(root, manifest.layout.videos, {q.clips[0]: q.clips for q in questions}), questions)

@@ -1,0 +1,59 @@
+"""Finding video files below a folder."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from vqa_pipe.pipeline.datasets.layout import under
+from vqa_pipe.pipeline.records import Clip
+from vqa_pipe.pipeline.video.images import natural_key
+
+SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")  # in order of preference
+VIDEO_SUFFIXES = frozenset(
+    f".{suffix}"
+    for suffix in "mp4 m4v mov qt mkv webm avi divx gif apng mpg mpeg m2v vob ts mts m2ts flv f4v wmv asf ogv 3gp 3g2 "
+    "mxf dv rm rmvb ivf y4m nut h264 264 h265 265 hevc".split()
+)
+
+
+def suffix(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def walk(
+    top: Path, folder: str, ancestors: frozenset[tuple[int, int]] = frozenset()
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with the names of its files. Links are followed, except in a loop; litter and stores are not."""
+    status = os.stat(top / folder)
+    if (status.st_dev, status.st_ino) in ancestors:
+        return
+    with os.scandir(top / folder) as listing:
+        entries = [entry for entry in listing if entry.name[0] != "." and entry.name not in ("__MACOSX", "lost+found")]
+    folders = {entry.name for entry in entries if (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())}
+    names = sorted(entry.name for entry in entries if entry.name not in folders)
+    if "zarr.json" in names:
+        return
+    yield folder, names
+    for name in sorted(folders):
+        yield from walk(top, under(folder, name), ancestors | {(status.st_dev, status.st_ino)})
+
+
+def clips_by_stem(root: Path, folder: str, stems: Mapping[str, Sequence[str]]) -> list[Clip]:
+    """For each clip id, the video that has one of its names, in any subfolder and with any extension."""
+    files = defaultdict(list)
+    for below, names in walk(root, folder) if (root / folder).is_dir() else ():
+        for name in names:
+            if suffix(name) in VIDEO_SUFFIXES:
+                files[posixpath.splitext(name)[0]].append(under(below, name))
+    clips = []
+    for clip_id in sorted(stems, key=natural_key):
+        found = next((files[stem] for stem in stems[clip_id] if stem in files), [])
+        if len({os.path.realpath(root / file) for file in found}) > 1:
+            clips.append(Clip(clip_id, (), problem=f"both {found[0]} and {found[1]} could be its video: keep one"))
+        elif found:
+            clips.append(Clip(clip_id, (found[0],)))
+        else:
+            clips.append(Clip(clip_id, (), problem=f"no video is named {' or '.join(stems[clip_id])}", missing=True))
+    return clips

@@ -1,0 +1,111 @@
+"""`inspect`: a page on a store, or on one of its clips."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.report.audit import audit
+from vqa_pipe.pipeline.report.console import info_rows
+from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
+from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.store.reader import Store, open_store
+from vqa_pipe.pipeline.store.text import Text, Tokens
+
+_FLAGS = ("capital", "numeric", "pronoun", "unigram", "bigram")
+_LISTED = 200  # of any one list on a page
+_BINS = 30
+
+
+def inspect(
+    store: str | os.PathLike[str],
+    clip: str | None = None,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Write the page. A clip's pictures come from the videos: where they were extracted, or under `root`."""
+    opened = open_store(store)
+    name = Path(opened.url).stem + ("-" + re.sub(r"[^\w.-]+", "_", clip)[:100] if clip else "")
+    path = page_path(out or f"{name}.html")
+    if clip is None:
+        findings = audit(opened)
+        values = {"rows": info_rows(opened.info()), "failures": list(opened.failures.items()), "findings": findings}
+        write_page(path, "store.html", store=opened, listed=_LISTED, **values, **_lengths(opened))
+        return {"out": str(path), "notes": [f"{finding.title}: {len(finding.clips):,}" for finding in findings]}
+    values = _clip(opened, clip, os.fspath(root) if root else None)
+    write_page(path, "clip.html", listed=_LISTED, flags=_FLAGS, **values)
+    return {"out": str(path), "notes": [values["no_pictures"]] if values["no_pictures"] else []}
+
+
+def _histogram(title: str, unit: str, values: Sequence[float] | np.ndarray) -> list[dict[str, str]]:
+    if not len(values):
+        return []
+    low, high = np.floor(np.min(values)), np.ceil(np.max(values))
+    step = max(1, np.ceil((high - low) / _BINS))
+    counts, edges = np.histogram(values, np.arange(low - 0.5, high + step + 0.5, step))
+
+    def draw(axes: Any) -> None:
+        axes.bar(edges[:-1] + step / 2, counts, 0.9 * step, color="#2f6f9f")
+        axes.set_xlim(min(edges[0], low - 3), max(edges[-1], high + 3))
+        axes.yaxis.get_major_locator().set_params(integer=True, nbins=5)
+
+    return [chart(title, unit, draw)]
+
+
+def _lengths(store: Store) -> dict[str, Any]:
+    facts = [entry.facts for entry in store.entries.values() if entry.facts]
+    charts = _histogram("Clips by length", "seconds", [seen.seconds for seen in facts if seen.seconds is not None])
+    charts += _histogram("Clips by frames", "frames in the video", [seen.frames for seen in facts])
+    if store.entries and store.settings.sampling == "midpoints":
+        charts += _histogram("Clips by captions", "slots", [store.slots(clip) for clip in store.entries])
+    if store.text_root is None:
+        return {"charts": charts, "unknown": []}
+    text = store.stored_text
+    corpus, own = text.corpus, text.corpus.question_sentences
+    lengths, firsts = corpus.sentences.lengths, own.offsets[:-1]
+    charts += _histogram("Questions by length", "tokens", lengths[own.values[firsts]])
+    charts += _histogram("Options by length", "tokens", lengths[np.delete(own.values, firsts)])
+    charts += _histogram("Captions by length", "tokens", lengths[corpus.clip_sentences.values])
+    uses = corpus.word_counts() * ~text.found * (text.vectors is not None)
+    commonest = np.argsort(-uses, kind="stable")[:60]
+    return {"charts": charts, "unknown": [(text.vocabulary[word], int(uses[word])) for word in commonest if uses[word]]}
+
+
+def _clip(store: Store, clip_id: str, root: str | None) -> dict[str, Any]:
+    if clip_id in store.failures:
+        raise InputError(f"clip {clip_id} failed: {store.failures[clip_id]}")
+    if clip_id not in store.entries:
+        like = difflib.get_close_matches(clip_id, store.clip_ids[:5000], 1, 0)
+        raise InputError(f"{store.url} has no clip {clip_id}" + (f"; it has one named {like[0]}" if like else ""))
+    clip, text = store.clip(clip_id), store.text() if store.text_root else None
+    pictures, no_pictures = slot_pictures(store, clip_id, root, range(len(clip.features)))
+    questions = [question for question in store.questions(include_missing=True) if clip_id in question.clips]
+    return {
+        "clip": clip,
+        "pictures": pictures,
+        "no_pictures": no_pictures,
+        "tokens": [_spelled(text, tokens) for tokens in text.captions(clip_id)] if text else [],
+        "question_count": len(questions),
+        "questions": [
+            (
+                question,
+                _spelled(text, text.question(question)),
+                [_spelled(text, each) for each in text.options(question)],
+            )
+            for question in questions[:_LISTED]
+            if text
+        ],
+    }
+
+
+def _spelled(text: Text, tokens: Tokens) -> list[tuple[str, list[str]]]:
+    return [
+        (text.vocabulary[word], [name for name, is_set in zip(_FLAGS, flags, strict=True) if is_set])
+        for word, flags in zip(*tokens, strict=True)
+    ]
