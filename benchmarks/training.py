@@ -10,7 +10,6 @@ batches ready on the device, and PyTorch's default optimiser.
 
 import argparse
 import json
-import platform
 import tempfile
 import time
 from collections import defaultdict
@@ -21,6 +20,7 @@ from statistics import median
 import numpy as np
 import torch
 
+from benchmarks import harness
 from benchmarks.stand_ins import stand_in_store
 from tests.models.literal import LiteralMDAM, LiteralSTA, pad
 from vqa_pipe.pipeline.training.answerer import Answerer
@@ -112,9 +112,8 @@ def compare(model, root, steps, repeats, device, overrides, folder):
     ratios = sorted(times["literal"] / times["ours"] for times in rounds)
     return {
         "model": model,
-        "hardware": torch.cuda.get_device_name(hardware.device) if hardware.device.type == "cuda" else processor(),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
+        "hardware": harness.hardware(),
+        "device": str(hardware.device),
         "precision": hardware.precision,
         "batch_size": recipe.batch_size,
         "group_size": recipe.group_size,
@@ -125,12 +124,6 @@ def compare(model, root, steps, repeats, device, overrides, folder):
         "share_waiting_for_batches": round(median(line["loading_seconds"] / line["seconds"] for line in lines[1:]), 4),
         "share_if_loading_did_not_overlap": round(median(times["loading"] / times["ours"] for times in rounds), 4),
     }
-
-
-def processor():
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return names[0].partition(": ")[2] if names else platform.processor()
 
 
 def main():

@@ -1,15 +1,16 @@
 """Scoring a run on a split, and writing out its answers."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Question
-from vqa_pipe.pipeline.training.answers import Answers
+from vqa_pipe.pipeline.training.answers import Answers, Kind
 from vqa_pipe.pipeline.training.files import write_bytes
 from vqa_pipe.pipeline.training.predictor import Predictor
 from vqa_pipe.pipeline.training.published import published
@@ -17,7 +18,26 @@ from vqa_pipe.pipeline.training.scores import baselines, interval
 from vqa_pipe.pipeline.training.tasks import SPLITS, Task
 from vqa_pipe.pipeline.training.train import StoreLike
 
-FORMATS = {"jsonl": "jsonl", "movieqa": "txt"}  # with their files' extensions
+
+class Format(NamedTuple):
+    extension: str
+    kind: Kind | None  # the one kind of answer that it holds
+    encode: Callable[[list[dict[str, Any]]], bytes]  # from each question's `prediction`
+
+
+_json = msgspec.json.Encoder()
+FORMATS = {
+    "jsonl": Format("jsonl", None, _json.encode_lines),
+    "movieqa": Format("txt", "choice", lambda rows: "".join(f"{r['id']} {r['prediction']}\n" for r in rows).encode()),
+    "nextqa": Format(
+        "json",
+        "choice",
+        lambda rows: _json.encode({r["id"]: {"prediction": r["prediction"], "answer": r["answer"]} for r in rows}),
+    ),
+    "activitynet-qa": Format(
+        "json", "word", lambda rows: _json.encode([{"question_id": r["id"], "answer": r["prediction"]} for r in rows])
+    ),
+}
 
 
 def evaluate(
@@ -47,12 +67,13 @@ def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> di
     present = {question.id for question in opened.questions()}
     lost = [q for q in opened.questions(True) if (q.task, q.split) == (task.name, scored) and q.id not in present]
     result["by_type"] = {
-        name: figure([row for row, question in enumerate(questions) if question.type == name])
-        | {"missing": sum(question.type == name for question in lost)}
-        for name in sorted({question.type for question in questions if question.type is not None})
+        name: figure([row for row, question in enumerate(questions) if name in _types(question)])
+        | {"missing": sum(name in _types(question) for question in lost)}
+        for name in sorted({name for question in questions for name in _types(question)})
     }
     result["baselines"] = baselines(answers, task.labelled("train"), questions)
-    result["paper"] = published(opened, recipe) if split == "test" else None
+    papers = [published(opened, run.settings().recipe) for run in predictor.runs]
+    result["paper"] = papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None
     result["note"] = None if scored == split else "test has no labelled questions here, so this is validation"
     return result
 
@@ -69,6 +90,7 @@ def predict(
     """Write an answer for each question of a split, labelled or not, to `out` or into the run's folder."""
     if format not in FORMATS:
         raise InputError(f"there is no format {format!r}: choose from {', '.join(FORMATS)}")
+    extension, kind, encode = FORMATS[format]
     predictors, results = Predictor.below(run), []
     if out is not None and len(predictors) > 1:
         raise InputError(
@@ -78,29 +100,32 @@ def predict(
         raise InputError(f"--out {out} is a folder or a device: name a file")
     for predictor in predictors:
         opened, task = predictor.task(store)
-        if format == "movieqa" and task.kind != "choice":
-            raise InputError(f"--format movieqa is for multiple choice, which task {task.name} is not")
+        if kind not in (None, task.kind):
+            raise InputError(f"--format {format} holds answers of the kind `{kind}`, unlike task {task.name}'s")
         questions = _needed(task, split, labelled=False)
         answers, beliefs = predictor.beliefs(opened, task, questions, device)
         rows = zip(questions, answers.decide(beliefs).tolist(), beliefs, strict=True)
-        if format == "movieqa":
-            data = "".join(f"{question.id} {decided}\n" for question, decided, _ in rows).encode()
-        else:
-            data = msgspec.json.Encoder().encode_lines(_line(answers, *row) for row in rows)
-        path = Path(out or predictor.folder / f"predictions-{split}.{FORMATS[format]}")
-        write_bytes(path.resolve(), data)
+        path = Path(out or predictor.folder / f"predictions-{split}.{extension}")
+        write_bytes(path.resolve(), encode([prediction(answers, *row) for row in rows]))
         counts = {"questions": len(questions), "missing": task.missing[split]}
         results.append({"run": str(predictor.folder), "out": str(path), "split": split} | counts)
     return _one_or_many(results)
 
 
-def _line(answers: Answers, question: Question, decided: int, beliefs: np.ndarray) -> dict[str, Any]:
+def prediction(answers: Answers, question: Question, decided: int, beliefs: np.ndarray) -> dict[str, Any]:
     line: dict[str, Any] = {"id": question.id, "prediction": decided, "answer": question.answer}
     if answers.kind == "choice":
         return line | {"text": question.options[decided], "probabilities": beliefs[: len(question.options)].tolist()}
     if answers.kind == "word":
         return line | {"prediction": answers.classes[decided], "probability": float(beliefs[decided])}
     return line | {"unrounded": float(beliefs[0])}
+
+
+def _types(question: Question) -> set[str]:
+    """NExT-QA also reports its types by their first letter: causal, temporal and descriptive."""
+    if question.type is None:
+        return set()
+    return {question.type, question.type[0]} if question.task == "nextqa" else {question.type}
 
 
 def _needed(task: Task, split: str, labelled: bool) -> list[Question]:

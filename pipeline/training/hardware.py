@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from vqa_pipe.pipeline.errors import Stopped, cause
+from vqa_pipe.pipeline.errors import Stopped
 from vqa_pipe.pipeline.vision.embedder import choose_device
 from vqa_pipe.pipeline.vision.onednn import has_bf16
 
@@ -29,6 +29,7 @@ class Hardware:
             # Under autocast cuDNN's LSTM runs in fp16, so a GPU needs loss scaling whatever the rest uses.
             precision = "fp16" if on_gpu else "bf16" if has_bf16() else "fp32"
         if cache_gb is None:
+            torch.cuda.empty_cache()  # what an earlier run held is free again
             cache_gb = torch.cuda.mem_get_info(chosen)[0] / 2e9 if on_gpu else _HOST_CACHE_GB
         return cls(chosen, precision, int(cache_gb * 1e9))
 
@@ -43,18 +44,22 @@ class Hardware:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Repeatable arithmetic (on a CPU ours already is), and a plain message when memory runs out."""
-        if self.device.type != "cuda":
-            yield
-            return
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-        torch.use_deterministic_algorithms(True, warn_only=True)
         try:
-            with torch.cuda.device(self.device):
+            with _repeatable(self.device) if self.device.type == "cuda" else nullcontext():
                 yield
-        except torch.OutOfMemoryError as error:
-            raise Stopped(
-                f"{self.device} is out of memory: lower --cache-gb or --batch-size ({cause(error)})"
-            ) from None
-        finally:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                raise
+            raise Stopped(f"{self.device} is out of memory: lower --cache-gb, --batch-size or --story-length") from None
+
+
+@contextmanager
+def _repeatable(gpu: torch.device) -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.cuda.device(gpu):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])

@@ -9,6 +9,7 @@ from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.recipe import Recipe, resolve_recipe
 
+_GLOVE_WIDTH = 300
 # The settings that make a model the paper's, however it was trained.
 _SHAPE = ("width", "frame_width", "heads", "attention_layers", "fusion_layers", "segments", "story_length")
 
@@ -29,7 +30,8 @@ def published(store: Store, recipe: Recipe) -> dict[str, Any] | None:
     frames = msgspec.to_builtins(store.root.settings)
     if table is None or frames is None or frames["weights_file"] or table.word_vectors not in store.text().word_vectors:
         return None
-    if not table.frames.items() <= frames.items():
+    vectors = store.text().vectors
+    if not table.frames.items() <= frames.items() or vectors is None or vectors.shape[1] != _GLOVE_WIDTH:
         return None
     ours = msgspec.to_builtins(recipe)
     paper = msgspec.to_builtins(resolve_recipe(store.training, recipe.model, "paper", {"task": recipe.task}))

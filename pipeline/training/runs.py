@@ -113,7 +113,7 @@ class Run:
                     raise InputError(f"{self.folder} is being trained by another process: wait for it") from None
             self.check(settings, overwrite)
             if overwrite or not (self.best.exists() or self.last.exists()):
-                for path in (self.metrics, self.last, self.best):
+                for path in (self.metrics, self.last, self.best, *self.folder.glob("predictions-*")):
                     path.unlink(missing_ok=True)
                 shutil.rmtree(self.tensorboard, ignore_errors=True)
             write_json(self.folder / SETTINGS, settings)

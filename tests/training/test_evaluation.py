@@ -161,7 +161,7 @@ def test_a_papers_figure_is_shown_only_in_the_papers_setting(tmp_path):
         found = published(store, resolve_recipe(store.training, "sta", "default", changes | {"task": task}))
         return found and found["score"]
 
-    store.text().word_vectors = "glove.840B"
+    store.text().word_vectors, store.text().vectors = "glove.840B", np.zeros((1, 300))
     assert figure() is None
     store.root = replace(
         store.root, settings=replace(store.settings, backbone="resnet152", sampling="uniform", frames=36)

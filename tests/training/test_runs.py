@@ -240,6 +240,11 @@ def test_each_step_has_its_scheduled_rate_and_a_clipped_gradient(store):
     assert max(norms) == pytest.approx(0.01, rel=1e-3)
 
 
+def test_running_out_of_memory_is_a_plain_message():
+    with pytest.raises(Stopped, match="cpu is out of memory"), Hardware.choose("cpu").running():
+        torch.empty(2**60, dtype=torch.uint8)
+
+
 @pytest.mark.gpu
 def test_features_that_fit_stay_on_the_gpu(store):
     recipe = resolve_recipe({}, "sta", "default", {"task": "count", "width": 8})
