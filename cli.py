@@ -43,6 +43,13 @@ dataset_option = click.option(
 backbone_option = click.option(
     "--backbone", default="resnet152", show_default=True, help="Or a timm name: resnet50.a1_in1k."
 )
+subtitle_language_option = click.option(
+    "--subtitle-language", metavar="CODE", help="Which subtitles to take where a video has several."
+)
+frames_fps_option = click.option(
+    "--frames-fps", type=float, help="The rate of clips that are folders of numbered images."
+)
+moved_root_option = click.option("--root", metavar="DIR", help="The dataset's folder, if it has moved.")
 word_vectors_option = click.option(
     "--word-vectors",
     metavar="NAME|FILE",
@@ -117,14 +124,15 @@ def demo(as_json: bool, **options: Any) -> None:
 @click.option("--frames", type=int, help="Steps for each clip under uniform sampling.  [default: 36]")
 @backbone_option
 @click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
+@click.option("--features", metavar="PATH", help="Import features from .npy files or HDF5, in place of videos.")
 @click.option("--precision", type=click.Choice(["auto", "fp32"]), default="auto", show_default=True)
 @device_option
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
 @word_vectors_option
 @click.option("--subtitle-encoding", metavar="NAME", help="Such as cp1250.  [default: detected]")
-@click.option("--subtitle-language", metavar="CODE", help="Which subtitles to take where a video has several.")
-@click.option("--frames-fps", type=float, help="The rate of clips that are folders of numbered images.")
+@subtitle_language_option
+@frames_fps_option
 @click.option("--answers", type=click.Choice(["from-0", "from-1", "text"]), help="What `answer` is in your questions.")
 @click.option("--stages", default="frames,text", show_default=True, help="Run only these.")
 @click.option("--limit", type=int, help="Extract only the dataset's first N clips.")
@@ -227,13 +235,15 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @cli.command()
 @click.argument("run")
 @split_option
-@click.option("--format", type=click.Choice(["jsonl", "movieqa"]), default="jsonl", show_default=True)
+@click.option(
+    "--format", type=click.Choice(["jsonl", "movieqa", "nextqa", "activitynet-qa"]), default="jsonl", show_default=True
+)
 @click.option("--out", metavar="FILE", help="[default: predictions-<split> in the run's folder]")
 @run_store_option
 @device_option
 @json_option
 def predict(run: str, as_json: bool, **options: Any) -> None:
-    """Write a run's answers as JSON Lines, or as a MovieQA submission.
+    """Write a run's answers as JSON Lines, or in a benchmark's own format.
 
     Example: vqa-pipe predict runs/movieqa-mdam --format movieqa --out answers.txt
     """
@@ -274,6 +284,90 @@ def ablate(as_json: bool, **options: Any) -> None:
     from vqa_pipe.pipeline.training.ablate import ablate
 
     _finish(ablate(**options), training_console.ablation_lines, as_json)
+
+
+@cli.command()
+@json_option
+def datasets(as_json: bool) -> None:
+    """List the datasets, with where to get each and the layout that it expects.
+
+    Example: vqa-pipe datasets
+    """
+    from vqa_pipe.pipeline.datasets.manifest import catalogue
+
+    _finish({"datasets": catalogue()}, console.dataset_lines, as_json)
+
+
+@cli.command()
+@click.argument("store")
+@click.option("--format", type=click.Choice(["npy", "hdf5", "tgif-hdf5"]), required=True)
+@click.option("--out", metavar="PATH", help="[default: named for the store, in this folder]")
+@click.option("--overwrite", is_flag=True, help="Replace the export there.")
+@json_option
+def export(store: str, as_json: bool, **options: Any) -> None:
+    """Write a store's features as .npy files or as HDF5.
+
+    Example: vqa-pipe export stores/tgif-qa.zarr --format tgif-hdf5
+    """
+    from vqa_pipe.pipeline import export
+
+    _finish(export(store, **options), console.export_lines, as_json)
+
+
+@cli.command()
+@click.argument("store")
+@click.argument("clip", required=False)
+@moved_root_option
+@click.option("--out", metavar="FILE", help="[default: named for the store and the clip, in this folder]")
+@json_option
+def inspect(store: str, clip: str | None, as_json: bool, **options: Any) -> None:
+    """Write an HTML page on a store, or on a clip's frames and captions.
+
+    Example: vqa-pipe inspect stores/pororoqa.zarr Pororo_ENGLISH1_1_ep1
+    """
+    from vqa_pipe.pipeline import inspect
+
+    _finish(inspect(store, clip, **options), console.page_lines, as_json)
+
+
+@cli.command()
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@split_option
+@run_store_option
+@moved_root_option
+@click.option("--out", metavar="FILE", default="report.html", show_default=True)
+@device_option
+@json_option
+def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Write an HTML page with runs' scores, curves and attention.
+
+    Example: vqa-pipe report runs/
+    """
+    from vqa_pipe.pipeline import write_report
+
+    _finish(write_report(runs, **options), console.page_lines, as_json)
+
+
+@cli.command()
+@click.argument("run")
+@click.argument("video")
+@click.argument("question")
+@click.option("--option", "options", multiple=True, metavar="TEXT", help="Once for each option of a multiple choice.")
+@click.option("--subtitles", metavar="FILE", help="[default: those beside or inside the video]")
+@subtitle_language_option
+@frames_fps_option
+@click.option("--weights", metavar="FILE", help="The backbone's weights, if the training store was made with them.")
+@click.option("--word-vectors", metavar="NAME|FILE", help="The training store's, if they have moved.")
+@device_option
+@json_option
+def ask(run: str, video: str, question: str, as_json: bool, **options: Any) -> None:
+    """Answer a question on a new video, and name the moments attended to.
+
+    Example: vqa-pipe ask runs/folder-sta new.mp4 "What moves?" --option "the ball" --option "the box"
+    """
+    from vqa_pipe.pipeline import ask
+
+    _finish(ask(run, video, question, **options), console.answer_lines, as_json)
 
 
 def _fail(status: int, message: str) -> NoReturn:

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.run.extract import extract as extract
     from vqa_pipe.pipeline.store.reader import open_store as open_store
     from vqa_pipe.pipeline.store.verify import verify as verify
+    from vqa_pipe.pipeline.training.ablate import ablate as ablate
     from vqa_pipe.pipeline.training.ask import ask as ask
+    from vqa_pipe.pipeline.training.dataset import QuestionDataset as QuestionDataset
+    from vqa_pipe.pipeline.training.dataset import collate as collate
+    from vqa_pipe.pipeline.training.ensemble import ensemble as ensemble
+    from vqa_pipe.pipeline.training.evaluate import evaluate as evaluate
+    from vqa_pipe.pipeline.training.evaluate import predict as predict
+    from vqa_pipe.pipeline.training.train import train as train
 
 _MODULES = {
     "InputError": "errors",
@@ -26,6 +33,13 @@ _MODULES = {
     "ask": "training.ask",
     "open_store": "store.reader",
     "verify": "store.verify",
+    "train": "training.train",
+    "evaluate": "training.evaluate",
+    "predict": "training.evaluate",
+    "ensemble": "training.ensemble",
+    "ablate": "training.ablate",
+    "QuestionDataset": "training.dataset",
+    "collate": "training.dataset",
 }
 __all__ = list(_MODULES)
 

@@ -65,7 +65,7 @@ class Place:
             for name in ("distributed", "distributed.client", "tornado.application", "dask_jobqueue"):
                 stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
                 logging.getLogger(name).setLevel(logging.CRITICAL + 1)
-            target = self.scheduler or (self.scheduler_file and _address_in(self.scheduler_file))
+            target: Any = self.scheduler or (self.scheduler_file and _address_in(self.scheduler_file))
             if not target:
                 launch = batch_jobs(Path(self.cluster)) if self.cluster else device_workers(self.devices, self.cores)
                 target = stack.enter_context(launch)

@@ -52,6 +52,7 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     reader: str
     title: str = ""
     source: str = ""
+    expects: tuple[str, ...] = ()  # the layout, for people to read
     sampling: Sampling = "uniform"
     frames: Steps = 36
     word_vectors: str = "none"
@@ -76,6 +77,11 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
 def shipped_manifests() -> dict[str, Path]:
     folder = Path(str(files("vqa_pipe.data_manifests")))
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def catalogue() -> list[dict[str, Any]]:
+    shown = ("name", "title", "source", "expects", "sampling", "word_vectors")
+    return [{key: getattr(manifest, key) for key in shown} for manifest in map(load_manifest, shipped_manifests())]
 
 
 def load_manifest(dataset: str, **overrides: object) -> Manifest:

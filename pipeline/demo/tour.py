@@ -12,7 +12,10 @@ from typing import Any
 from vqa_pipe.pipeline.demo.datasets import FRAMES, Maker, render, short_clip, story
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.report.console import columns, extraction_lines
+from vqa_pipe.pipeline.report.inspect import inspect
+from vqa_pipe.pipeline.report.runs import write_report
 from vqa_pipe.pipeline.run.extract import extract
+from vqa_pipe.pipeline.store.reader import open_store
 from vqa_pipe.pipeline.training.console import figure, metric_of
 from vqa_pipe.pipeline.training.evaluate import evaluate
 from vqa_pipe.pipeline.training.train import train
@@ -85,8 +88,15 @@ def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> dict[str
     find_weights(BACKBONE, None)
     stores = [prepare(top, part, device) for part in (STORIES, CLIPS)]
     runs = [result for part in (STORIES, CLIPS) for result in learn(top, part, device)]
+    stories = top / f"{STORIES.name}.zarr"
+    pages = [
+        inspect(stories, root=top / STORIES.name, out=top / "store.html"),
+        inspect(stories, open_store(stories).clip_ids[0], root=top / STORIES.name, out=top / "clip.html"),
+        write_report([run["run"] for run in runs], out=top / "report.html", device=device),
+    ]
     return {
         "out": str(top),
+        "pages": [page["out"] for page in pages],
         "backbone": BACKBONE,
         "stores": stores,
         "runs": runs,
@@ -136,4 +146,5 @@ def demo_lines(result: dict[str, Any]) -> Iterator[str]:
         rows.append((run["run"], f"{run['model'].upper()} {run['variant']}", *scores, by_type))
     yield from columns(rows)
     yield f"Done in {result['seconds']:.0f} s, with features from {result['backbone']}."
+    yield f"Open in a browser: {', '.join(result['pages'])}"
     yield f"Next: vqa-pipe evaluate {result['runs'][0]['run']}"

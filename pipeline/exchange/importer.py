@@ -98,11 +98,12 @@ class Importer:
                 rows = np.asarray(array[()])
         except ClipError as error:
             return Failed(str(error))
-        source, captions, indices = self._files.source(name), (), list(range(len(rows)))
+        source, indices = self._files.source(name), list(range(len(rows)))
+        captions = () if settings.frames else clip.captions
         if settings.frames:
             timeline = Timeline(np.full(len(rows), np.nan), np.nan)
             indices = [index for _, index in choose_frames(clip, [timeline], settings.frames)]
-        elif len(rows) != len(captions := clip.captions):
+        elif len(rows) != len(captions):
             return Failed(f"{source} has {len(rows)} rows for {len(captions)} captions; or give --sampling uniform")
         with np.errstate(over="ignore"):
             features = rows[indices].astype(settings.dtype)

@@ -109,3 +109,42 @@ def verification_lines(result: dict[str, Any]) -> Iterator[str]:
     yield from (f"damaged: {problem}" for problem in result["problems"])
     mend = "" if result["ok"] else "; run the same `vqa-pipe extract` again to mend the store"
     yield f"{result['verified']:,} clips verified, {len(result['damaged']):,} damaged{mend}"
+
+
+def dataset_lines(result: dict[str, Any]) -> Iterator[str]:
+    for dataset in result["datasets"]:
+        yield f"{dataset['name']}: {dataset['title']}"
+        rows = [("  from", dataset["source"] or "your own files")]
+        rows += [("  holds" if not number else "", path) for number, path in enumerate(dataset["expects"])]
+        yield from columns(
+            [*rows, ("  uses", f"{dataset['sampling']} sampling, word vectors {dataset['word_vectors']}")]
+        )
+        yield ""
+
+
+def export_lines(result: dict[str, Any]) -> Iterator[str]:
+    yield from failure_lines(result["failed"], "left out")
+    yield f"{result['out']}: {result['clips']:,} clips"
+
+
+def page_lines(result: dict[str, Any]) -> Iterator[str]:
+    yield from (f"note: {note}" for note in result["notes"])
+    yield result["out"]
+
+
+def answer_lines(result: dict[str, Any]) -> Iterator[str]:
+    sure = f" ({result['probability']:.0%})" if "probability" in result else ""
+    yield f"answer: {result.get('text', result['prediction'])}{sure}"
+    shares = zip(result.get("probabilities", ()), result["options"], strict=True)
+    yield from (f"  {share:4.0%}  {option}" for share, option in shares)
+    rows = [
+        (
+            f"  {moment['stream']}",
+            f"{moment['attention']:4.0%}",
+            f"frame {moment['frame_index']}",
+            "" if moment["seconds"] is None else f"{moment['seconds']:.2f} s",
+            moment["caption"],
+        )
+        for moment in result["moments"]
+    ]
+    yield from ("attended to:", *columns(rows)) if rows else ()

@@ -13,7 +13,7 @@ from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.report.audit import audit
 from vqa_pipe.pipeline.report.console import info_rows
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.store.text import Text, Tokens
 
@@ -26,7 +26,7 @@ def inspect(
     store: str | os.PathLike[str],
     clip: str | None = None,
     *,
-    root: str | os.PathLike[str] | None = None,
+    root: Root = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Write the page. A clip's pictures come from the videos: where they were extracted, or under `root`."""
@@ -38,7 +38,7 @@ def inspect(
         values = {"rows": info_rows(opened.info()), "failures": list(opened.failures.items()), "findings": findings}
         write_page(path, "store.html", store=opened, listed=_LISTED, **values, **_lengths(opened))
         return {"out": str(path), "notes": [f"{finding.title}: {len(finding.clips):,}" for finding in findings]}
-    values = _clip(opened, clip, os.fspath(root) if root else None)
+    values = _clip(opened, clip, root)
     write_page(path, "clip.html", listed=_LISTED, flags=_FLAGS, **values)
     return {"out": str(path), "notes": [values["no_pictures"]] if values["no_pictures"] else []}
 
@@ -77,7 +77,7 @@ def _lengths(store: Store) -> dict[str, Any]:
     return {"charts": charts, "unknown": [(text.vocabulary[word], int(uses[word])) for word in commonest if uses[word]]}
 
 
-def _clip(store: Store, clip_id: str, root: str | None) -> dict[str, Any]:
+def _clip(store: Store, clip_id: str, root: Root) -> dict[str, Any]:
     if clip_id in store.failures:
         raise InputError(f"clip {clip_id} failed: {store.failures[clip_id]}")
     if clip_id not in store.entries:

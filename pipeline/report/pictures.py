@@ -1,7 +1,6 @@
 """A stored clip's frames as the backbone saw them, decoded again from its videos."""
 
 import io
-import logging
 import os
 from collections.abc import Collection
 
@@ -12,12 +11,10 @@ from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.video.fetch import open_video
 from vqa_pipe.pipeline.vision.crop import crop
 
-log = logging.getLogger(__name__)
+Root = str | os.PathLike[str] | None  # the dataset's folder; None for where it was when extracted
 
 
-def slot_pictures(
-    store: Store, clip_id: str, root: str | None, rows: Collection[int]
-) -> tuple[dict[int, str], str | None]:
+def slot_pictures(store: Store, clip_id: str, root: Root, rows: Collection[int]) -> tuple[dict[int, str], str | None]:
     """The address of an image for each of these rows; or none, and why. Only the very files that were extracted do."""
     entry, slots, preprocess = store.entries[clip_id], store.slot_table(clip_id), store.settings.preprocess
     if preprocess is None:

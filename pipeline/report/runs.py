@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.attention import Explanation, explain
@@ -27,7 +27,7 @@ def write_report(
     *,
     split: str = "test",
     store: StoreLike = None,
-    root: str | os.PathLike[str] | None = None,
+    root: Root = None,
     out: str | os.PathLike[str] = "report.html",
     device: str = "auto",
 ) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def write_report(
                     {result["name"]: predictor.runs[0].history() for predictor, result in single}, metric
                 ),
                 "examples_of": seeing[0][1]["name"] if seeing else None,
-                "examples": _examples(seeing[0][0], scored, store, root and os.fspath(root), device) if seeing else [],
+                "examples": _examples(seeing[0][0], scored, store, root, device) if seeing else [],
             }
         )
     write_page(path, "runs.html", sections=sections)
@@ -80,9 +80,7 @@ def _curves(histories: dict[str, list[Epoch]], metric: str) -> list[dict[str, st
     return [curve(title, key) for title, key in titles.items()] if histories else []
 
 
-def _examples(
-    predictor: Predictor, split: str, store: StoreLike, root: str | None, device: str
-) -> list[dict[str, Any]]:
+def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, device: str) -> list[dict[str, Any]]:
     opened, task = predictor.task(store)
     answerer = Answerer.load(predictor.runs[0].best)
     answerer.adopt(opened)
@@ -99,7 +97,7 @@ def _examples(
     return examples
 
 
-def _drawn(found: Explanation, store: Store, root: str | None) -> dict[str, Any]:
+def _drawn(found: Explanation, store: Store, root: Root) -> dict[str, Any]:
     """Weights as shares of their stream's largest, which is how strongly the page draws them."""
     strongest = sorted(range(len(found.moments)), key=lambda slot: -max(found.moments[slot].weights.values()))
     moments = [found.moments[slot] for slot in sorted(strongest[:_MOMENTS])]

@@ -28,7 +28,6 @@ _TAG = re.compile(
 _BREAK = re.compile(r"<br\s*/?>|\\[Nh]", re.IGNORECASE)
 _ENTITY = re.compile(r"&#?\w{1,8};")
 _WORD_TIME = re.compile(r"<\d[\d:.]+>")
-_ASS_DRAWING = re.compile(r"\{[^{}]*\\p[1-9][^{}]*\}[^{]*")
 _ASS_COLUMNS = ["layer", "start", "end", "style", "name", "marginl", "marginr", "marginv", "effect", "text"]
 _ROLLING_GAP_SECONDS = 0.05
 
@@ -52,6 +51,8 @@ def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> S
     With `whole_milliseconds`, `00:00:56,98` is always 56.098 s. Otherwise it is so only in a file that has
     three digits after other commas, where zeros must have been dropped.
     """
+    if text.count("\n") > limits.SUBTITLE_LINES:
+        raise InputError(f"{name} has more than the limit of {limits.SUBTITLE_LINES:,} lines")
     lines = [line.strip("\ufeff\0\x1a \t") for line in text.split("\n")]
     is_ass = any(line.lower() in ("[events]", "[script info]") for line in lines)
     blocks = list(_ass_blocks(lines) if is_ass else _timed_blocks(lines))
@@ -161,10 +162,19 @@ def _ass_blocks(lines: list[str]) -> Iterator[_Block]:
         elif kind.lower() == "dialogue":
             row = dict(zip(columns, rest.split(",", len(columns) - 1), strict=False))
             timing = _TIMING.fullmatch(f"{row.get('start', '').strip()} --> {row.get('end', '').strip()}")
-            text = re.sub(
-                r"\{[^{}]*\}", "", _ASS_DRAWING.sub("", row.get("text", "")[: 21 * limits.SENTENCE_CHARACTERS])
-            )
+            text = _without_overrides(row.get("text", ""))
             yield _Block(number, timing if "text" in row else None, re.split(r"\\[Nn]", text))
+
+
+def _without_overrides(text: str) -> str:
+    """ASS text without its `{...}` blocks, and without the drawing commands that follow a `\\p1` in one."""
+    first, *pieces = re.split(r"\{([^{}]*)\}", text)
+    kept, drawing = [first], False
+    for override, following in zip(pieces[::2], pieces[1::2], strict=True):
+        if modes := re.findall(r"\\p(\d)", override):
+            drawing = modes[-1] != "0"
+        kept.append("" if drawing else following)
+    return "".join(kept)
 
 
 def _unroll(cues: list[Cue], word_times: bool) -> list[Cue]:

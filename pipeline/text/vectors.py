@@ -63,7 +63,7 @@ def fetch(source: str) -> str | None:
         return hub_file(_REPOSITORY, _GLOVE[source][0])
     except Exception as error:
         raise InputError(
-            f"cannot get {_GLOVE[source][0]} from {_REPOSITORY} on the Hugging Face Hub ({cause(error)[:80]}): "
+            f"cannot get {_GLOVE[source][0]} from {_REPOSITORY} on the Hugging Face Hub ({type(error).__name__}): "
             f"give --word-vectors FILE, or --word-vectors {NONE} to learn the vectors in training"
         ) from None
 

@@ -142,9 +142,10 @@ class PyAVVideo:
             raise ClipError(_TOO_LARGE)
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
         mode, layout = ("RGBA", "rgba") if has_alpha else ("RGB", "rgb24")
-        plane = self._converter.reformat(frame, width, frame.height, layout, interpolation="BICUBIC", threads=1).planes[
-            0
-        ]
+        if width == frame.width:
+            plane = self._converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
+        else:
+            plane = _stretched(frame, width, layout).planes[0]
         image = Image.frombuffer(mode, (width, frame.height), plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
         image = on_black(image) if has_alpha else image
         if matrix := frame.side_data.get("DISPLAYMATRIX"):
@@ -153,3 +154,14 @@ class PyAVVideo:
             if (turn := _TURNS.get(tuple(signs.tolist()))) is not None:
                 return image.transpose(turn)
         return image
+
+
+def _stretched(frame: av.VideoFrame, width: int, layout: str) -> av.VideoFrame:
+    """By FFmpeg's scale filter, which unlike `reformat` knows where between the pixels the colour samples lie."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
+    steps = graph.add("scale", f"{width}:{frame.height}"), graph.add("format", layout), graph.add("buffersink")
+    graph.link_nodes(source, *steps).configure()
+    graph.vpush(frame)
+    return graph.vpull()

@@ -34,7 +34,7 @@ def find_weights(backbone: str, weights: str | os.PathLike[str] | None) -> Path:
         return _resnet152_weights() if backbone == RESNET152 else Path(hub_file(repository or "", "model.safetensors"))
     except Exception as error:
         raise InputError(
-            f"cannot get the weights of {backbone} ({cause(error)[:80]}): "
+            f"cannot get the weights of {backbone} ({type(error).__name__}): "
             "give them as --weights FILE, or choose another --backbone"
         ) from None
 

@@ -178,7 +178,15 @@ def test_markup():
     assert strip_markup("<v.loud Ann>Smith's</i>  <sighs> &lt;b&gt; R&D{\\an8}<br>x") == "Smith's <sighs> <b> R&D x"
 
 
+def test_ass_drawings_and_comments_are_not_words():
+    assert cues(
+        "[Events]\nFormat: Start, End, Text\nDialogue: 0:00:01.00,0:00:02.00,a{note}{\\p1}m 0 0{\\c&H0&}l 5 5{\\p0}b"
+    ) == [(1, 2, "ab")]
+
+
 def test_limits():
+    with pytest.raises(InputError, match="500,000 lines"):
+        cues("\n" * (limits.SUBTITLE_LINES + 1))
     with pytest.raises(InputError, match=r"line 1: .*limit"):
         cues("00:01,000 --> 00:02,000\n" + "x" * (limits.SENTENCE_CHARACTERS + 1))
     with pytest.raises(InputError, match="limit is 50,000"):

@@ -39,6 +39,7 @@ KINDS = {
         "args": f"{H264} -fps_mode passthrough -enc_time_base 1:1000",
     },
     "wide_pixels.mp4": {"filters": ["setsar=3/2"], "args": H264},
+    "wide_pixels_709.mp4": {"filters": ["setsar=2/3"], "args": f"{H264} -colorspace bt709 -color_range pc"},
     "ten_bit.mkv": {"args": "-c:v libx264 -pix_fmt yuv420p10le -g 8"},
     "grey.mkv": {"args": "-c:v ffv1 -pix_fmt gray"},
     "full_range_709.mp4": {"args": "-c:v libx264 -pix_fmt yuvj420p -colorspace bt709 -color_range pc"},
@@ -92,7 +93,7 @@ def check_both_samplers(path, times=None, steps=7, tolerance=2.0):
 @pytest.mark.parametrize("name", KINDS)
 def test_made_videos(tmp_path, name):
     # Where chroma is interpolated, versions of FFmpeg differ at the test pattern's saturated edges.
-    tolerance = 12.0 if name in ("interlaced.ts", "wide_pixels.mp4", "ten_bit.mkv") else 2.0
+    tolerance = 12.0 if name in ("interlaced.ts", "ten_bit.mkv") else 2.0
     check_both_samplers(make_video(tmp_path / name, **{"seconds": 3} | KINDS[name]), tolerance=tolerance)
 
 

@@ -58,7 +58,13 @@ def test_real_weights_on_made_video(tmp_path, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_real_weights_on_real_footage(tmp_path, shared, device):
     (tmp_path / "v").mkdir()
-    for name in ("video/bikes.mp4", "video/flower.webm", "video/rotated_90.mov", "gif/footage_film.gif"):
+    for name in (
+        "video/bikes.mp4",
+        "video/flower.webm",
+        "video/non_square_pixels.mp4",
+        "video/rotated_90.mov",
+        "gif/footage_film.gif",
+    ):
         (tmp_path / "v" / name.partition("/")[2]).symlink_to(shared / "media" / name)
     check_real_weights(tmp_path / "v", device)
 
