@@ -2,12 +2,14 @@
 
 import json
 import math
+import shutil
 import subprocess
 from fractions import Fraction
 from functools import cache
 
 import ffmpeg
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -19,7 +21,13 @@ def make_video(path, seconds=2.0, rate=10, size="96x64", seed=0, filters=(), arg
     return path
 
 
+def require_ffmpeg():
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+
+
 def run_ffmpeg(*args):
+    require_ffmpeg()
     subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-y", *map(str, args)], check=True)
 
 
@@ -43,6 +51,7 @@ def write_srt(path, cues):
 
 @cache
 def _best_stream(path):
+    require_ffmpeg()
     probe = ffmpeg.probe(f"file:{path}")
     streams = [s for s in probe["streams"] if s["codec_type"] == "video" and not s["disposition"]["attached_pic"]]
     return max(streams, key=lambda s: s["width"] * s["height"]), Fraction(probe["format"].get("start_time", "0"))

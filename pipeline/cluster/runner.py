@@ -39,7 +39,7 @@ class Backlog:
 
     def take(self, most_cost: float, workers: int) -> list[Clip]:
         with self._lock:
-            target = max(self._least, min(most_cost, self._left / (2 * workers)))
+            target = max(self._least, min(most_cost, self._left / (1.5 * workers)))
             clips, cost = [], 0.0
             while self._clips and cost < target:
                 clips.append(self._clips.popleft())

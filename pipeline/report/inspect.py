@@ -52,7 +52,7 @@ def _histogram(title: str, unit: str, values: Sequence[float] | np.ndarray) -> l
 
     def draw(axes: Any) -> None:
         axes.bar(edges[:-1] + step / 2, counts, 0.9 * step, color="#2f6f9f")
-        axes.set_xlim(min(edges[0], low - 3), max(edges[-1], high + 3))
+        axes.set_xlim(min(edges[0], max(-0.5, low - 3)), max(edges[-1], high + 3))
         axes.yaxis.get_major_locator().set_params(integer=True, nbins=5)
 
     return [chart(title, unit, draw)]

@@ -4,7 +4,10 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
+
+from matplotlib.colors import TABLEAU_COLORS
 
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
 from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
@@ -14,7 +17,6 @@ from vqa_pipe.pipeline.training.attention import Explanation, explain
 from vqa_pipe.pipeline.training.evaluate import prediction, score
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.predictor import Predictor
-from vqa_pipe.pipeline.training.runs import Epoch
 from vqa_pipe.pipeline.training.train import StoreLike
 
 _EXAMPLES = 2  # right ones, and as many wrong ones
@@ -44,6 +46,8 @@ def write_report(
     for (_, dataset, task, scored), pairs in tasks.items():
         metric = "mse" if "mse" in pairs[0][1] else "accuracy"
         single = [(predictor, result) for predictor, result in pairs if result["members"] == 1]
+        for (_, result), colour in zip(single, cycle(TABLEAU_COLORS.values())):
+            result["colour"] = colour
         seeing = sorted(
             (pair for pair in single if pair[1]["variant"] != "blind"), key=lambda pair: pair[1]["variant"] != "full"
         )
@@ -53,9 +57,7 @@ def write_report(
                 "split": scored,
                 "metric": metric,
                 "results": [result for _, result in pairs],
-                "charts": _curves(
-                    {result["name"]: predictor.runs[0].history() for predictor, result in single}, metric
-                ),
+                "charts": _curves(single, metric),
                 "examples_of": seeing[0][1]["name"] if seeing else None,
                 "examples": _examples(seeing[0][0], scored, store, root, device) if seeing else [],
             }
@@ -64,20 +66,22 @@ def write_report(
     return {"out": str(path), "notes": []}
 
 
-def _curves(histories: dict[str, list[Epoch]], metric: str) -> list[dict[str, str]]:
+def _curves(runs: list[tuple[Predictor, dict[str, Any]]], metric: str) -> list[dict[str, str]]:
+    """The table of scores is their legend."""
+
     def curve(title: str, key: str) -> dict[str, str]:
         def draw(axes: Any) -> None:
-            lines = [
-                axes.plot([line["epoch"] for line in each], [line[key] for line in each], marker=".")[0]
-                for each in histories.values()
-            ]
-            if len(lines) <= 10:
-                axes.legend(lines, [name[-32:] for name in histories], frameon=False, fontsize=7)
+            for predictor, result in runs:
+                history = predictor.runs[0].history()
+                axes.plot(
+                    [line["epoch"] for line in history], [line[key] for line in history], ".-", color=result["colour"]
+                )
 
         return chart(title, "epoch", draw)
 
-    titles = {"Training loss": "train_loss", "Validation loss": "val_loss", f"Validation {metric}": f"val_{metric}"}
-    return [curve(title, key) for title, key in titles.items()] if histories else []
+    name = "MSE" if metric == "mse" else metric
+    titles = {"Training loss": "train_loss", "Validation loss": "val_loss", f"Validation {name}": f"val_{metric}"}
+    return [curve(title, key) for title, key in titles.items()] if runs else []
 
 
 def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, device: str) -> list[dict[str, Any]]:

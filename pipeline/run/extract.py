@@ -132,6 +132,11 @@ class _Job:
                 f"{replaced:,} clips in {self.files.url} differ from those under {self.folder}: "
                 "check --root, or give --overwrite to replace them"
             )
+        if self.options.overwrite and self.work.failed and not (self.work.todo or self.work.reused):
+            clip, reason = next(iter(self.work.failed.items()))
+            raise InputError(
+                f"no clip under {self.folder} can be extracted, so nothing is overwritten ({clip}: {reason})"
+            )
         self.text = self._plan_text(self.store, entries | self.work.amended) if self.with_text else None
 
     def _plan_text(self, store: Store | None, entries: dict[str, Any]) -> TextWork:
@@ -171,11 +176,11 @@ class _Job:
         return self.result(outcome, store)
 
     def _runner(self, settings: FrameSettings) -> "Engine | ClusterRunner":
-        from vqa_pipe.pipeline.vision.embedder import choose_device
-
         options, todo = self.options, self.work.todo
         place = Place(options.scheduler, options.scheduler_file, options.cluster, options.client, [], options.cores)
         if not place.is_named:
+            from vqa_pipe.pipeline.vision.embedder import choose_device
+
             place = dataclasses.replace(
                 place, devices=[str(choose_device(name)) for name in local_devices(options.device)][: len(todo)]
             )

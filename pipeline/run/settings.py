@@ -12,7 +12,7 @@ from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import FrameSettings, Precision
 from vqa_pipe.pipeline.run.stages import settings_of, stage_fingerprint
 from vqa_pipe.pipeline.store.format import Root
-from vqa_pipe.pipeline.vision.weights import find_weights, sha256
+from vqa_pipe.pipeline.vision.weights import RESNET152, RESNET152_PREPROCESS, RESNET152_WIDTH, find_weights, sha256
 
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.vision.backbone import Backbone
@@ -63,9 +63,12 @@ class FrameRequest:
         } | ({"weights_sha256": self.weights_sha256} if self.weights_file else {})
 
     def root(self) -> Root:
-        """A new store's description. This fetches the weights and loads the model."""
+        """A new store's description. This fetches the weights."""
         values: dict[str, Any] = self.known() | {"weights_sha256": self.weights_sha256}
-        values |= {"preprocess": self.backbone.preprocess, "width": self.backbone.width}
+        if self.backbone_name == RESNET152:  # a command whose workers are elsewhere then need not import torch
+            values |= {"preprocess": RESNET152_PREPROCESS, "width": RESNET152_WIDTH}
+        else:
+            values |= {"preprocess": self.backbone.preprocess, "width": self.backbone.width}
         return new_root(values, self.weights_file.name if self.weights_file else None)
 
 

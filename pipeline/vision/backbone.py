@@ -11,9 +11,7 @@ from torch import nn
 
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Preprocess
-from vqa_pipe.pipeline.vision.weights import RESNET152, timm_config
-
-_IMAGENET1K_V1 = Preprocess(256, 224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+from vqa_pipe.pipeline.vision.weights import RESNET152, RESNET152_PREPROCESS, RESNET152_WIDTH, timm_config
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def _resnet152() -> tuple[Backbone, tuple[str, ...]]:
     with torch.device("meta"):
         network = resnet152()
     network.fc = nn.Identity()
-    return Backbone(network, _IMAGENET1K_V1, 2048), ("fc.",)
+    return Backbone(network, RESNET152_PREPROCESS, RESNET152_WIDTH), ("fc.",)
 
 
 def _timm_model(name: str) -> tuple[Backbone, tuple[str, ...]]:

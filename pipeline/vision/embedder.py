@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.records import Precision
 from vqa_pipe.pipeline.vision import onednn
 from vqa_pipe.pipeline.vision.backbone import Backbone
@@ -104,11 +104,17 @@ class Embedder:
     def _embed(self, crops: Sequence[np.ndarray]) -> np.ndarray:
         while True:
             arithmetic = self._arithmetics[0]
-            features = self._run(arithmetic, crops)
+            try:
+                features, shortfall = self._run(arithmetic, crops), None
+            except RuntimeError as error:  # not every operator has every number type on every device
+                if arithmetic == FP32 or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                shortfall = f"an error ({cause(error)})"
             with self._lock:
                 if arithmetic != self._arithmetics[0]:
                     continue  # another lane has found it wanting
-                shortfall = None if arithmetic == FP32 else self._shortfall(crops, features)
+                if shortfall is None and arithmetic != FP32:
+                    shortfall = self._shortfall(crops, features)
                 if shortfall is None:
                     self.used.add(str(arithmetic))
                     return features

@@ -7,8 +7,11 @@ from typing import Any
 
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.hub import hub_file
+from vqa_pipe.pipeline.records import Preprocess
 
 RESNET152 = "resnet152"
+RESNET152_PREPROCESS = Preprocess(256, 224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+RESNET152_WIDTH = 2048
 
 
 def timm_config(backbone: str) -> Any:

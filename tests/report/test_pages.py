@@ -110,7 +110,7 @@ def test_a_page_replaces_only_a_page(folder, tmp_path):
 def test_the_report_has_each_runs_score(folder, tmp_path):
     text = page(write_report(folder / "runs", out=tmp_path / "r.html"))
     for model in ("mdam", "sta"):
-        assert f"<td>{model}</td>\n<td><b>{evaluate(folder / 'runs' / model)['accuracy']:.1%}</b>" in text
+        assert f"</span> {model}</td>\n<td><b>{evaluate(folder / 'runs' / model)['accuracy']:.1%}</b>" in text
     assert "longest option" in text and "image/jpeg" in text
 
 

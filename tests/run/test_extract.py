@@ -138,6 +138,16 @@ def test_other_settings_are_refused(job, tmp_path, tiny):
     assert len(list(job.out.glob("parts-*"))) == 1
 
 
+def test_overwrite_with_no_videos_deletes_nothing(job):
+    job()
+    before = snapshot(job.out)
+    for video in job.root.glob("*.gif"):
+        video.unlink()
+    with pytest.raises(InputError, match="nothing is overwritten"):
+        job(sampling="uniform", overwrite=True)
+    assert snapshot(job.out) == before
+
+
 def test_replacing_many_clips_is_refused(job):
     for seed in range(101):
         make_gif(job.root / f"many/{seed}.gif", 1, seed)

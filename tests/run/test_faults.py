@@ -22,7 +22,7 @@ from vqa_pipe.pipeline.video.worker import Job
 def test_kill_9_then_the_same_command(tmp_path, options, unbroken):
     for seed in range(3):
         process, decoders = start_and_wait_for_a_part(options, tmp_path)
-        time.sleep(random.Random(seed).uniform(0, 0.15))
+        time.sleep(random.Random(seed).uniform(0, 0.06))
         process.kill()
         process.communicate()
         assert_gone(decoders)

@@ -160,6 +160,17 @@ def test_overflow_after_the_first_frames_moves_to_fp32():
     embedder.close()
 
 
+class NeedsFp32(torch.nn.Module):
+    def forward(self, x):
+        return x.mean((2, 3)).mm(torch.eye(3)).view(torch.float32)  # three halves cannot be viewed as floats
+
+
+def test_arithmetic_that_the_network_cannot_run_in_is_dropped():
+    backbone, white = Backbone(NeedsFp32(), PLAIN, 3), np.full((8, 8, 3), 255, np.uint8)
+    features, embedder = embed(backbone, [Arithmetic(torch.bfloat16), FP32], [white])
+    assert (features.tolist(), embedder.used) == ([[1, 1, 1]], {"fp32"})
+
+
 class NeedsSmallBatches(torch.nn.Module):
     def forward(self, x):
         if len(x) > 1:
