@@ -185,7 +185,7 @@ class _Job:
                 place, devices=[str(choose_device(name)) for name in local_devices(options.device)][: len(todo)]
             )
         if place.is_here:
-            return Engine(self.request.backbone, settings, place.devices[0], options.cores or usable_cores())
+            return Engine(self.request.take_backbone(), settings, place.devices[0], options.cores or usable_cores())
         from vqa_pipe.pipeline.cluster.remote import Setup
         from vqa_pipe.pipeline.cluster.runner import ClusterRunner
 

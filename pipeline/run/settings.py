@@ -52,6 +52,12 @@ class FrameRequest:
 
         return load_backbone(self.backbone_name, self.weights)
 
+    def take_backbone(self) -> "Backbone":
+        """Hand the model over, so that its memory is freed once it has been rebuilt for inference."""
+        backbone = self.backbone
+        del self.backbone
+        return backbone
+
     def known(self) -> dict[str, Any]:
         """The settings that need no download and no model."""
         return {

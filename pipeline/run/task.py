@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.vision.backbone import Backbone
 
 # A part is written when it is this large or this old. Early parts come sooner, so a short run keeps its work too.
-PART_BYTES = 64 * 2**20
+PART_BYTES = 16 * 2**20
 _PART_SECONDS = (5.0, 240.0)
 _MOST_WAITING_CLIPS = 256
 
@@ -149,12 +149,14 @@ class _Run:
                 self._fail(clip, event.result)
             else:
                 self._waiting.append((clip, event.result, [rows[digest] for digest in event.result.digests]))
-        if event is None or len(self._waiting) > _MOST_WAITING_CLIPS:
+        if len(self._waiting) > _MOST_WAITING_CLIPS:  # clips of repeated pictures never wait for the model otherwise
+            self._batcher.drain()
+        elif event is None:
             self._batcher.flush()
         self._collect()
         now = time.monotonic()
         due_after = np.clip((now - self._engine.started) / 2, *_PART_SECONDS)
-        if self._part_bytes >= PART_BYTES or now - self._part_started >= due_after:
+        if now - self._part_started >= due_after:
             self._write()
 
     def _collect(self) -> None:
@@ -179,6 +181,8 @@ class _Run:
             self._outcome.slots += len(rows)
             self._outcome.late_cues += expected_slots(clip, self._settings) - len(rows)
             self._outcome.seconds.add({"decoders' processor time": decoded.cpu_seconds})
+            if self._part_bytes >= PART_BYTES:
+                self._write()
 
     def _fail(self, clip: Clip, reason: str) -> None:
         self._outcome.failed[clip.id] = reason

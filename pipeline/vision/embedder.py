@@ -67,7 +67,8 @@ class Embedder:
     """
 
     def __init__(self, backbone: Backbone, device: torch.device, arithmetics: Sequence[Arithmetic], cores: int) -> None:
-        self.device, self._backbone, self._arithmetics = device, backbone, list(arithmetics)
+        self.device, self._arithmetics = device, list(arithmetics)
+        self._source, self._side = backbone.network, backbone.preprocess.crop
         self._on_gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name(device) if self._on_gpu else "cpu"
         self.batch_size, self.lanes = (_GPU_BATCH, _GPU_LANES) if self._on_gpu else (_CPU_BATCH, cores)
@@ -170,7 +171,9 @@ class Embedder:
             return self._networks[arithmetic]
 
     def _build(self, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
-        network, side = self._backbone.network, self._backbone.preprocess.crop
+        network, side = self._source, self._side
+        if self._arithmetics == [FP32]:
+            del self._source  # nothing else will be built from it
         if is_plain_resnet(network):
             return FoldedResNet(network, self.batch_size, side, self.device, *arithmetic)
         moved = copy.deepcopy(network).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -63,6 +63,14 @@ def test_a_repeated_picture_is_computed_once(job):
     assert clip.captions == []
 
 
+def test_a_flood_of_repeated_pictures_still_makes_small_parts(job, monkeypatch):
+    monkeypatch.setattr("vqa_pipe.pipeline.run.task.PART_BYTES", 50_000)
+    for number in range(60):
+        shutil.copy(job.root / "a.gif", job.root / f"copy{number}.gif")
+    assert job(sampling="uniform").extracted == 63
+    assert max(shard.stat().st_size for shard in job.out.glob("parts-*/*/c.0.0")) < 60_000
+
+
 def test_a_second_run_and_a_dry_run_change_nothing(job):
     assert {stage["stage"]: stage["work_left"] for stage in job(dry_run=True).stages}["embed"] == 3
     assert not job.out.exists()
