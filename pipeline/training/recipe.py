@@ -96,9 +96,7 @@ def resolve_recipe(training: Mapping[str, Any], model: str, name: str, overrides
     home = load_manifest(_HOME_MANIFESTS[model]).training
     values: dict[str, Any] = {}
     try:
-        tables = [
-            msgspec.convert(table.get(model, {}), dict[_Layer, dict]) for table in (home, training)
-        ]
+        tables = [msgspec.convert(table.get(model, {}), dict[_Layer, dict]) for table in (home, training)]
         for layer in _LAYERS[name]:
             for table in tables:
                 values |= table.get(layer, {})

@@ -4,13 +4,16 @@ import json
 import shutil
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.processes import free_port, wait_until
 from tests.reference import COMMAND, assert_same_stores, flags, read_with_zarr, run
-from vqa_pipe.pipeline import InputError, extract, open_store, verify
+from tests.stores import build_store
+from vqa_pipe.pipeline import InputError, extract, open_store, predict, train, verify
+from vqa_pipe.pipeline.records import Question
 
 SECRET = "not-a-real-secret"
 
@@ -67,6 +70,21 @@ def test_extract_read_verify_and_mend(bucket, options, unbroken):
     assert verify(url).ok
     with pytest.raises(InputError, match="not a vqa-pipe store"):
         extract(**options, out="s3://bucket")
+
+
+@pytest.mark.s3
+def test_training_gives_the_same_scores_as_from_a_disk(bucket, tmp_path):
+    features = {str(n): np.random.default_rng(n).random((4, 8)) for n in range(30)}
+    splits = ("train", "val", "test")
+    questions = [
+        Question(id=c, clips=(c,), text="How many?", answer=n % 4, split=splits[n % 3], task="t")
+        for n, c in enumerate(features)
+    ]
+    scores = []
+    for number, place in enumerate(("s3://bucket/training", tmp_path / "s")):
+        train(build_store(place, features, questions).url, out=tmp_path / str(number), epochs=2, width=8)
+        scores.append(Path(predict(tmp_path / str(number))["out"]).read_text())
+    assert scores[0] == scores[1] != ""
 
 
 @pytest.mark.s3
