@@ -1,7 +1,9 @@
 """Crops to features, in the fastest arithmetic that is seen to agree with fp32."""
 
 import copy
+import ctypes
 import logging
+import platform
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -59,6 +61,14 @@ def ladder(backbone: Backbone, device: torch.device, precision: Precision) -> li
     return [FP32]
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the activations' memory, not fault it in anew for every layer, as Dask's settings make it do."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+
+
 class Embedder:
     """Runs batches on lanes: threads that share the weights.
 
@@ -87,6 +97,8 @@ class Embedder:
             self._undo.callback(torch.cuda.empty_cache)
             self._set(torch.backends.cudnn, "benchmark", True)
             self._set(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+        else:
+            _keep_freed_memory()
         self._pool = ThreadPoolExecutor(self.lanes, "embed", torch.set_num_threads, (1,))
 
     def submit(self, crops: Sequence[np.ndarray]) -> Future[np.ndarray]:
