@@ -14,6 +14,7 @@ from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.attention import Explanation, explain
+from vqa_pipe.pipeline.training.console import metric_of
 from vqa_pipe.pipeline.training.evaluate import prediction, score
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.predictor import Predictor
@@ -44,7 +45,7 @@ def write_report(
         tasks[settings.store, settings.dataset, result["task"], result["split"]].append((predictor, result))
     sections = []
     for (_, dataset, task, scored), pairs in tasks.items():
-        metric = "mse" if "mse" in pairs[0][1] else "accuracy"
+        metric = metric_of(pairs[0][1])
         single = [(predictor, result) for predictor, result in pairs if result["members"] == 1]
         for (_, result), colour in zip(single, cycle(TABLEAU_COLORS.values())):
             result["colour"] = colour
@@ -68,14 +69,12 @@ def write_report(
 
 def _curves(runs: list[tuple[Predictor, dict[str, Any]]], metric: str) -> list[dict[str, str]]:
     """The table of scores is their legend."""
+    histories = [(predictor.runs[0].history(), result["colour"]) for predictor, result in runs]
 
     def curve(title: str, key: str) -> dict[str, str]:
         def draw(axes: Any) -> None:
-            for predictor, result in runs:
-                history = predictor.runs[0].history()
-                axes.plot(
-                    [line["epoch"] for line in history], [line[key] for line in history], ".-", color=result["colour"]
-                )
+            for history, colour in histories:
+                axes.plot([line["epoch"] for line in history], [line[key] for line in history], ".-", color=colour)
 
         return chart(title, "epoch", draw)
 
