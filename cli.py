@@ -1,5 +1,7 @@
 """The `vqa-pipe` command: it parses, calls and prints. Heavy libraries are imported inside the commands."""
 
+import atexit
+import gc
 import json
 import logging
 import re
@@ -125,7 +127,7 @@ def demo(as_json: bool, **options: Any) -> None:
 @backbone_option
 @click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
 @click.option("--features", metavar="PATH", help="Import features from .npy files or HDF5, in place of videos.")
-@click.option("--precision", type=click.Choice(["auto", "fp32"]), default="auto", show_default=True)
+@click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), default="auto", show_default=True)
 @device_option
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
@@ -378,6 +380,9 @@ def _fail(status: int, message: str) -> NoReturn:
 
 
 def main() -> None:
+    # Libraries and a store's records are many lasting objects, which the collector would search again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("vqa_pipe")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

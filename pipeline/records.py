@@ -9,7 +9,7 @@ from vqa_pipe.pipeline.hashing import fingerprint
 
 Sampling = Literal["midpoints", "uniform"]
 Split = Literal["train", "val", "test"]
-Precision = Literal["auto", "fp32"]
+Precision = Literal["auto", "fp32", "int8"]
 Decoder = Literal["pyav", "decord"]
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 PART_BYTES = 16 * 2**20
 _PART_SECONDS = (5.0, 240.0)
 _MOST_WAITING_CLIPS = 256
+_MOST_DECODER_THREADS = 16  # each reads the file from its start
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Engine:
     """A process's model and decoders, which serve any number of tasks, also at once."""
 
     def __init__(self, backbone: "Backbone", settings: FrameSettings, device: str, cores: int) -> None:
-        from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device, ladder
+        from vqa_pipe.pipeline.vision.arithmetic import ladder
+        from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device
 
         chosen = choose_device(device)
         self.settings, self.preprocess, self.started = settings, backbone.preprocess, time.monotonic()
@@ -73,7 +75,7 @@ class Engine:
         self.versions = {
             name: version(name) for name in ("vqa-pipe", "torch", "torchvision", "timm", "av", "pillow", "zarr")
         }
-        self._decoders = cores if chosen.type == "cuda" else min(cores, max(2, cores // 2))
+        self.cores = cores
         self._pools: list[DecoderPool] = []
         self._idle_pools: list[DecoderPool] = []
         self.closed = False
@@ -83,7 +85,7 @@ class Engine:
         try:
             pool = self._idle_pools.pop()
         except IndexError:
-            self._pools.append(pool := DecoderPool(self._decoders, self.preprocess.crop))
+            self._pools.append(pool := DecoderPool(self.cores, self.preprocess.crop))
         try:
             return _Run(self, task, advance).run(pool)
         except RuntimeError as error:  # how torch reports a device's faults
@@ -117,7 +119,11 @@ class _Run:
 
     def run(self, pool: DecoderPool) -> Outcome:
         settings, task = self._settings, self._task
-        jobs = [Job(task.root, clip, settings.frames, self._engine.preprocess, task.decoder) for clip in task.clips]
+        # Clips are decoded side by side, and the cores that this leaves over are shared among them.
+        threads = min(_MOST_DECODER_THREADS, max(1, self._engine.cores // len(task.clips)))
+        jobs = [
+            Job(task.root, clip, settings.frames, self._engine.preprocess, task.decoder, threads) for clip in task.clips
+        ]
         try:
             with closing(pool.decode(jobs)) as events:
                 for event in self._outcome.seconds.waiting("waiting for decoders", events):

@@ -19,6 +19,7 @@ _OPTIONS = {
     "dv,rm,ivf,nut,yuv4mpegpipe,mjpeg,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe",
     "protocol_whitelist": "file",
 }
+_GIF_OPTIONS = {"analyzeduration": "1"}  # its header says all, and FFmpeg would parse seconds of frames besides
 DECODER_OPTIONS = {"max_pixels": str(limits.FRAME_PIXELS)}
 _CUT_SHORT = "the file is cut short"
 
@@ -28,11 +29,11 @@ def open_container(path: str) -> Iterator[InputContainer]:
     try:
         if not os.path.isfile(path):
             raise ClipError("it is not a regular file" if os.path.exists(path) else "the file is missing")
-        if os.path.getsize(path) == 0:
-            raise ClipError("the file is empty")
-        container = av.open(
-            f"file:{os.path.abspath(path)}", options=_OPTIONS | DECODER_OPTIONS, metadata_errors="replace"
-        )
+        with open(path, "rb") as file:
+            if not (start := file.read(4)):
+                raise ClipError("the file is empty")
+        options = _OPTIONS | DECODER_OPTIONS | (_GIF_OPTIONS if start == b"GIF8" else {})
+        container = av.open(f"file:{os.path.abspath(path)}", options=options, metadata_errors="replace")
     except (PermissionError, MemoryError) as error:
         raise ClipError(cause(error)) from None
     except (av.FFmpegError, OSError) as error:

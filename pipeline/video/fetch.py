@@ -27,11 +27,15 @@ class Video(Protocol):
 
 
 def open_video(
-    path: str, frames_fps: float | None = None, decoder: Decoder = "pyav", beat: Callable[[], None] = lambda: None
+    path: str,
+    frames_fps: float | None = None,
+    decoder: Decoder = "pyav",
+    beat: Callable[[], None] = lambda: None,
+    threads: int = 1,
 ) -> Video:
     if os.path.isdir(path):
         return ImageFolder(path, frames_fps)
-    return DecordVideo(path, beat) if decoder == "decord" else PyAVVideo(path, beat)
+    return DecordVideo(path, beat) if decoder == "decord" else PyAVVideo(path, beat, threads)
 
 
 def fetch_frames(
@@ -42,6 +46,7 @@ def fetch_frames(
     decoder: Decoder = "pyav",
     beat: Callable[[], None] = lambda: None,
     timelines: list[Timeline] | None = None,
+    threads: int = 1,
 ) -> tuple[Slots, list[T]]:
     """Hand each sampled picture to `take` as it is decoded, and return the slots with what it gave for each.
 
@@ -50,7 +55,7 @@ def fetch_frames(
     videos: list[Video] = []
     for source in clip.sources:
         with _named(source):
-            videos.append(open_video(os.path.join(root, source), clip.frames_fps, decoder, beat))
+            videos.append(open_video(os.path.join(root, source), clip.frames_fps, decoder, beat, threads))
 
     taken: dict[tuple[int, int], T] = {}
 

@@ -86,6 +86,14 @@ class Packets:
         seconds = np.round(np.array([*ticks, next_tick]) * self.tick_seconds - self.start_seconds, 6) + 0.0
         return Timeline(seconds[:-1], float(seconds[-1]))
 
+    def shares(self, wanted_pts: Collection[int], most: int) -> list[list[int]]:
+        """The times in one to `most` parts, which share no group of pictures and so can be decoded apart."""
+        times = np.array(sorted(wanted_pts), np.int64)
+        groups = np.searchsorted(self.rows["pts"][self.rows["key"]], times, side="right")
+        starts = np.flatnonzero(np.diff(groups)) + 1
+        cuts = starts[np.diff(starts * most // max(1, len(times)), prepend=0) > 0]
+        return [share.tolist() for share in np.split(times, cuts)]
+
     def needed(self, wanted_pts: Collection[int]) -> np.ndarray:
         """bool [packets]: from each wanted frame's key frame to its own, and the first, which sets the decoder up."""
         pts, keys = self.rows["pts"], np.flatnonzero(self.rows["key"])

@@ -2,11 +2,14 @@
 
 import struct
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from fractions import Fraction
+from typing import TypeVar
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
@@ -16,6 +19,8 @@ from vqa_pipe.pipeline.errors import ClipError, cause
 from vqa_pipe.pipeline.video.container import DECODER_OPTIONS, check_whole, open_container, video_streams
 from vqa_pipe.pipeline.video.images import on_black
 from vqa_pipe.pipeline.video.packets import Packets
+
+T = TypeVar("T")
 
 # By the signs of a display matrix's upper left four entries.
 _TURNS = {
@@ -37,9 +42,8 @@ class _ForecastWrong(Exception):
 class PyAVVideo:
     """`timeline` starts as the packets' forecast. `frames` corrects it if decoding shows otherwise."""
 
-    def __init__(self, path: str, beat: Callable[[], None]) -> None:
-        self.path, self._beat, self._counted = path, beat, False
-        self._converter = VideoReformatter()
+    def __init__(self, path: str, beat: Callable[[], None], threads: int = 1) -> None:
+        self.path, self._beat, self._threads, self._counted = path, beat, threads, False
         with open_container(path) as container:
             candidates = [stream.index for stream in video_streams(container)]
             if any(self._read_packets(container, index) for index in candidates[:1]):
@@ -68,18 +72,20 @@ class PyAVVideo:
         """Each frame with its index. If an index comes twice, the later frame is the right one."""
         if self._skipping:
             try:
-                yield from self._decode_needed(indices)
+                shown = self.packets.shown_pts
+                wanted = {int(shown[index]): index for index in indices}
+                shares = self.packets.shares(wanted, self._threads)
+                yield from _side_by_side([self._decode_needed({pts: wanted[pts] for pts in share}) for share in shares])
                 return
             except (_ForecastWrong, av.FFmpegError):
                 self._skipping = False
         if indices or not self._counted:
             yield from self._decode_all(set(indices))
 
-    def _decode_needed(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
-        shown = self.packets.shown_pts
-        wanted = {int(shown[index]): index for index in indices}
-        needed = self.packets.needed(wanted)
-        promised = set(shown.tolist())
+    def _decode_needed(self, wanted: dict[int, int]) -> Iterator[tuple[int, Image.Image]]:
+        """`wanted` gives each frame's index by its time."""
+        needed, converter = self.packets.needed(wanted), VideoReformatter()
+        promised = set(self.packets.shown_pts.tolist())
         with open_container(self.path) as container:
             stream = self._decoding(container)
             codec = stream.codec_context
@@ -99,13 +105,14 @@ class PyAVVideo:
                     if frame.pts not in promised or frame.is_corrupt or frame.interlaced_frame:
                         raise _ForecastWrong
                     if frame.pts in wanted:
-                        yield wanted.pop(frame.pts), self._picture(frame)
+                        yield wanted.pop(frame.pts), self._picture(frame, converter)
         if wanted:
             raise _ForecastWrong
 
     def _decode_all(self, indices: set[int]) -> Iterator[tuple[int, Image.Image]]:
         stamps: list[int | None] = []
         durations: list[int] = []
+        converter = VideoReformatter()
         with open_container(self.path) as container:
             for packet in container.demux(self._decoding(container)):
                 self._beat()
@@ -122,7 +129,7 @@ class PyAVVideo:
                     if frame.is_corrupt:
                         raise ClipError(f"it is damaged or cut short at frame {len(stamps)}")
                     if len(stamps) in indices:
-                        yield len(stamps), self._picture(frame)
+                        yield len(stamps), self._picture(frame, converter)
                     stamps.append(frame.best_effort_timestamp)
                     durations.append(frame.duration)
         if not stamps:
@@ -132,28 +139,51 @@ class PyAVVideo:
     def _decoding(self, container: InputContainer) -> VideoStream:
         stream = container.streams[self.stream_index]
         assert isinstance(stream, VideoStream)
-        stream.codec_context.thread_count = 1  # clips are decoded side by side instead
+        stream.codec_context.thread_count = 1  # with threads of its own, FFmpeg does not mark every damaged frame
         stream.codec_context.options = dict(DECODER_OPTIONS)
         return stream
 
-    def _picture(self, frame: av.VideoFrame) -> Image.Image:
+    def _picture(self, frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
         width = max(1, round(frame.width * self.pixel_aspect))
         if width * frame.height > limits.FRAME_PIXELS:
             raise ClipError(_TOO_LARGE)
         has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        mode, layout = ("RGBA", "rgba") if has_alpha else ("RGB", "rgb24")
+        layout = "rgba" if has_alpha else "rgb24"
         if width == frame.width:
-            plane = self._converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
+            plane = converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
         else:
             plane = _stretched(frame, width, layout).planes[0]
-        image = Image.frombuffer(mode, (width, frame.height), plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
-        image = on_black(image) if has_alpha else image
+        if has_alpha and not _is_opaque(plane):
+            image = on_black(_image(plane, "RGBA", "RGBA"))
+        else:
+            image = _image(plane, "RGB", "RGBX" if has_alpha else "RGB")
         if matrix := frame.side_data.get("DISPLAYMATRIX"):
             a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
             signs = np.sign((a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0))
             if (turn := _TURNS.get(tuple(signs.tolist()))) is not None:
                 return image.transpose(turn)
         return image
+
+
+def _side_by_side(iterators: list[Iterator[T]]) -> Iterator[T]:
+    """Their items as they come. Each iterator runs in a thread, at most one item ahead."""
+    with ThreadPoolExecutor(len(iterators)) as pool:
+        running = {pool.submit(next, iterator, None): iterator for iterator in iterators}
+        while running:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                iterator = running.pop(future)
+                if (item := future.result()) is not None:
+                    running[pool.submit(next, iterator, None)] = iterator
+                    yield item
+
+
+def _is_opaque(rgba: VideoPlane) -> bool:
+    pixels = np.ndarray((rgba.height, rgba.width), "<u4", rgba, strides=(rgba.line_size, 4))  # type: ignore[arg-type]
+    return bool(pixels.min() >> 24 == 255)
+
+
+def _image(plane: VideoPlane, mode: str, layout: str) -> Image.Image:
+    return Image.frombytes(mode, (plane.width, plane.height), plane, "raw", layout, plane.line_size)  # type: ignore[arg-type]
 
 
 def _stretched(frame: av.VideoFrame, width: int, layout: str) -> av.VideoFrame:

@@ -29,6 +29,7 @@ class Job(Struct, frozen=True):
     steps: int | None
     preprocess: Preprocess
     decoder: Decoder
+    threads: int = 1
 
 
 class Decoded(Struct, frozen=True):
@@ -48,7 +49,7 @@ class _Sender:
         self._seen: set[bytes] = set()
         self.black: set[bytes] = set()
         self._held: list[bytes] = []
-        self._sent_at = time.monotonic()
+        self._sent_at, self._lock = time.monotonic(), threading.Lock()  # any decoding thread may beat
 
     def take(self, image: Image.Image) -> bytes:
         pixels = crop(image, self._preprocess).tobytes()
@@ -57,9 +58,10 @@ class _Sender:
             self._seen.add(digest)
             if np.frombuffer(pixels, np.uint8).max() <= _BLACK_LEVEL:
                 self.black.add(digest)
-            start = len(self._held) * len(pixels)
-            self._memory[start : start + len(pixels)] = pixels
-            self._held.append(digest)
+            with self._lock:
+                start = len(self._held) * len(pixels)
+                self._memory[start : start + len(pixels)] = pixels
+                self._held.append(digest)
         self.beat()
         return digest
 
@@ -68,9 +70,10 @@ class _Sender:
             self.flush()
 
     def flush(self) -> None:
-        self._connection.send(self._held)
-        self._connection.recv()
-        self._held, self._sent_at = [], time.monotonic()
+        with self._lock:
+            self._connection.send(self._held)
+            self._connection.recv()
+            self._held, self._sent_at = [], time.monotonic()
 
 
 def _decode(job: Job, sender: _Sender) -> Decoded | str:
@@ -81,7 +84,9 @@ def _decode(job: Job, sender: _Sender) -> Decoded | str:
     paths = [os.path.join(job.root, source) for source in job.clip.sources]
     try:
         before = stamp(paths)
-        slots, digests = fetch_frames(job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat, timelines)
+        slots, digests = fetch_frames(
+            job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat, timelines, job.threads
+        )
         content = content_hash(paths, sender.beat)
         if stamp(paths) != before:
             return f"{job.clip.sources[0]} changed while it was being read"

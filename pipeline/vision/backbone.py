@@ -11,12 +11,13 @@ from torch import nn
 
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Preprocess
+from vqa_pipe.pipeline.vision import resnet152
 from vqa_pipe.pipeline.vision.weights import RESNET152, RESNET152_PREPROCESS, RESNET152_WIDTH, timm_config
 
 
 @dataclass(frozen=True)
 class Backbone:
-    network: nn.Module  # normalised [batch, 3, crop, crop] -> pooled [batch, width]
+    network: nn.Module  # a plain ResNet's layers, or else: normalised [batch, 3, crop, crop] -> pooled [batch, width]
     preprocess: Preprocess
     width: int
 
@@ -51,12 +52,7 @@ def _read_state(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _resnet152() -> tuple[Backbone, tuple[str, ...]]:
-    from torchvision.models import resnet152
-
-    with torch.device("meta"):
-        network = resnet152()
-    network.fc = nn.Identity()
-    return Backbone(network, RESNET152_PREPROCESS, RESNET152_WIDTH), ("fc.",)
+    return Backbone(resnet152.ResNet(), RESNET152_PREPROCESS, RESNET152_WIDTH), ("fc.",)
 
 
 def _timm_model(name: str) -> tuple[Backbone, tuple[str, ...]]:

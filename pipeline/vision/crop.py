@@ -14,6 +14,10 @@ def crop(image: Image.Image, preprocess: Preprocess) -> Image.Image:
         preprocess.resize if preprocess.squash else int(preprocess.resize * length / short) for length in image.size
     )
     left, top = round((width - side) / 2), round((height - side) / 2)
+    if height < width <= _MOST_ASPECT * preprocess.resize:
+        # Pillow resizes a wide picture along its rows first, so only the columns that are kept need the second pass.
+        columns = image.resize((width, image.height), method).crop((left, 0, left + side, image.height))
+        return columns.resize((side, height), method).crop((0, top, side, top + side))
     if max(width, height) <= _MOST_ASPECT * preprocess.resize:
         return image.resize((width, height), method).crop((left, top, left + side, top + side))
     x, y = image.width / width, image.height / height

@@ -8,36 +8,23 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.records import Precision
-from vqa_pipe.pipeline.vision import onednn
+from vqa_pipe.pipeline.vision.arithmetic import FP32, Arithmetic
 from vqa_pipe.pipeline.vision.backbone import Backbone
-from vqa_pipe.pipeline.vision.resnet import FoldedResNet, is_plain_resnet
+from vqa_pipe.pipeline.vision.folding import is_plain_resnet
+from vqa_pipe.pipeline.vision.int8 import calibration_pictures
+from vqa_pipe.pipeline.vision.resnet import FoldedResNet
 
 log = logging.getLogger(__name__)
 
 CHECKED_FRAMES = 8
-CHECK_COSINE = 0.9997  # the promise is 0.9995, and frames that are not checked need a margin
-_CPU_BATCH, _GPU_BATCH = 8, 128  # on a CPU, small batches stay in the cache
+_CPU_BATCH, _GPU_BATCH = 4, 128  # on a CPU, small batches stay in the cache and spread a short job over the cores
 _GPU_LANES = 2  # one copies while the other computes
-
-
-class Arithmetic(NamedTuple):
-    dtype: torch.dtype
-    fp32_blocks: int = 0  # most of bf16's error arises in a ResNet's first blocks
-
-    def __str__(self) -> str:
-        name = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}[self.dtype]
-        return f"{name} after {self.fp32_blocks} blocks in fp32" if self.fp32_blocks else name
-
-
-FP32 = Arithmetic(torch.float32)
 
 
 def choose_device(name: str) -> torch.device:
@@ -49,16 +36,6 @@ def choose_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu or auto")
     return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device("cpu")
-
-
-def ladder(backbone: Backbone, device: torch.device, precision: Precision) -> list[Arithmetic]:
-    """The arithmetics worth trying, fastest first."""
-    if precision == "auto" and device.type == "cuda":
-        return [Arithmetic(torch.float16), FP32]
-    if precision == "auto" and onednn.has_bf16():
-        depths = (4, 11) if is_plain_resnet(backbone.network) else (0,)
-        return [*(Arithmetic(torch.bfloat16, depth) for depth in depths), FP32]
-    return [FP32]
 
 
 def _keep_freed_memory() -> None:
@@ -87,9 +64,9 @@ class Embedder:
         self._shift, self._scale = (
             255 * torch.tensor(values, device=device) for values in (preprocess.mean, preprocess.std)
         )
-        self._unchecked = CHECKED_FRAMES
+        self._unchecked, self._checks_running = CHECKED_FRAMES, 0
         self._networks: dict[Arithmetic, Callable[[Tensor], Tensor]] = {}
-        self._lock, self._lane = threading.RLock(), threading.local()
+        self._verdict, self._building, self._lane = threading.Condition(), threading.Lock(), threading.local()
         self._undo = ExitStack()
         self._undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # oneDNN packs weights for the number of threads in force
@@ -97,9 +74,9 @@ class Embedder:
             self._undo.callback(torch.cuda.empty_cache)
             self._set(torch.backends.cudnn, "benchmark", True)
             self._set(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
-        else:
-            _keep_freed_memory()
+        _keep_freed_memory()
         self._pool = ThreadPoolExecutor(self.lanes, "embed", torch.set_num_threads, (1,))
+        self._pool.submit(self._network, arithmetics[0])  # while the decoders start; the first batch meets any error
 
     def submit(self, crops: Sequence[np.ndarray]) -> Future[np.ndarray]:
         """uint8 [side, side, 3] crops to float32 [crops, width]."""
@@ -115,42 +92,51 @@ class Embedder:
         setattr(owner, name, value)
 
     def _embed(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+        """The first frames are computed in fp32 too, and no lane gives out features until those have been compared."""
         while True:
-            arithmetic = self._arithmetics[0]
+            with self._verdict:
+                arithmetic = self._arithmetics[0]
+                checked = 0 if arithmetic == FP32 else min(self._unchecked, len(crops))
+                self._unchecked -= checked
+                self._checks_running += bool(checked)
             try:
-                features, shortfall = self._run(arithmetic, crops), None
-            except RuntimeError as error:  # not every operator has every number type on every device
-                if arithmetic == FP32 or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                shortfall = f"an error ({cause(error)})"
-            with self._lock:
-                if arithmetic != self._arithmetics[0]:
-                    continue  # another lane has found it wanting
-                if shortfall is None and arithmetic != FP32:
-                    shortfall = self._shortfall(crops, features)
-                if shortfall is None:
+                features = self._attempt(arithmetic, crops, checked)
+            finally:
+                with self._verdict:
+                    self._checks_running -= bool(checked)
+                    self._verdict.notify_all()
+            with self._verdict:
+                self._verdict.wait_for(lambda: not self._checks_running)
+                if features is not None and arithmetic == self._arithmetics[0]:  # no lane has found it wanting
                     self.used.add(str(arithmetic))
+                    if checked and not self._unchecked:
+                        self._networks.pop(FP32, None)
                     return features
+
+    def _attempt(self, arithmetic: Arithmetic, crops: Sequence[np.ndarray], checked: int) -> np.ndarray | None:
+        """None if the arithmetic falls short, which drops it."""
+        if arithmetic == FP32:
+            return self._run(FP32, crops)
+        try:
+            features = self._run(arithmetic, crops)
+            shortfall = None if np.isfinite(features).all() else "features that are not finite"
+            if checked and not shortfall:
+                shortfall = arithmetic.shortfall(features[:checked], self._run(FP32, crops[:checked], CHECKED_FRAMES))
+        except RuntimeError as error:  # not every operator has every number type on every device
+            shortfall = f"an error ({cause(error)})"
+        if not shortfall:
+            return features
+        with self._verdict:
+            if arithmetic == self._arithmetics[0]:
                 self._networks.pop(self._arithmetics.pop(0), None)
                 self._unchecked = CHECKED_FRAMES
                 log.warning("%s gave %s; going on in %s", arithmetic, shortfall, self._arithmetics[0])
-
-    def _shortfall(self, crops: Sequence[np.ndarray], features: np.ndarray) -> str | None:
-        if not np.isfinite(features).all():
-            return "features that are not finite"
-        if count := min(self._unchecked, len(crops)):
-            fast, exact = features[:count].astype(float), self._run(FP32, crops[:count]).astype(float)
-            norms = np.linalg.norm(fast, axis=1) * np.linalg.norm(exact, axis=1)
-            products = (fast * exact).sum(1)
-            if not (products >= CHECK_COSINE * norms).all():
-                return f"cosine {(products / np.maximum(norms, 1e-30)).min():.5f} to fp32"
-            self._unchecked -= count
         return None
 
-    def _run(self, arithmetic: Arithmetic, crops: Sequence[np.ndarray]) -> np.ndarray:
+    def _run(self, arithmetic: Arithmetic, crops: Sequence[np.ndarray], most: int = _GPU_BATCH) -> np.ndarray:
         done: list[np.ndarray] = []
         while crops:
-            size = self.batch_size
+            size = min(self.batch_size, most)
             try:
                 done.append(self._run_batch(self._network(arithmetic), crops[:size], size))
                 crops = crops[size:]
@@ -166,28 +152,39 @@ class Embedder:
         """A short batch is padded, because every new shape costs a new choice of kernels."""
         lane = self._lane
         if not hasattr(lane, "buffer"):
-            lane.buffer = torch.zeros((size, *crops[0].shape), dtype=torch.uint8, pin_memory=self._on_gpu)
+            lane.buffer = torch.zeros(
+                (max(size, self.batch_size), *crops[0].shape), dtype=torch.uint8, pin_memory=self._on_gpu
+            )
             lane.stream = torch.cuda.Stream(self.device) if self._on_gpu else None
         np.stack(crops, out=lane.buffer.numpy()[: len(crops)])
         with torch.cuda.stream(lane.stream) if self._on_gpu else ExitStack():
             pixels = lane.buffer[:size].to(self.device, non_blocking=True)
-            normalised = (pixels - self._shift).div_(self._scale).permute(0, 3, 1, 2)
-            return network(normalised)[: len(crops)].float().cpu().numpy()
+            return network(self._normalised(pixels))[: len(crops)].float().cpu().numpy()
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self._shift).div_(self._scale).permute(0, 3, 1, 2)
 
     def _network(self, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
-        with self._lock:
-            if arithmetic not in self._networks:
-                self._networks[arithmetic] = self._build(arithmetic)
+        if network := self._networks.get(arithmetic):
+            return network
+        with self._building:
+            if arithmetic not in self._arithmetics:
+                raise RuntimeError("another lane has dropped it")
+            if (network := self._networks.get(arithmetic)) is None:
+                network = self._build(arithmetic)
                 if self._on_gpu:
                     torch.cuda.synchronize(self.device)  # the lanes' streams must find the weights in place
-            return self._networks[arithmetic]
+                self._networks[arithmetic] = network
+                if arithmetic == FP32 == self._arithmetics[0]:
+                    del self._source  # nothing else will be built from it
+            return network
 
     def _build(self, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
         network, side = self._source, self._side
-        if self._arithmetics == [FP32]:
-            del self._source  # nothing else will be built from it
         if is_plain_resnet(network):
-            return FoldedResNet(network, self.batch_size, side, self.device, *arithmetic)
+            pixels = np.stack(calibration_pictures(_CPU_BATCH, side))
+            example = self._normalised(torch.from_numpy(pixels).to(self.device))
+            return FoldedResNet(network, example, *arithmetic, self.lanes)
         moved = copy.deepcopy(network).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return lambda x: _autocast(moved, x, arithmetic)
 

@@ -1,34 +1,16 @@
-"""A ResNet rebuilt for inference: batch norm folded away, channels last, and a choice of arithmetic for each block."""
+"""A ResNet rebuilt for inference: channels last, and a choice of arithmetic for each block."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from vqa_pipe.pipeline.vision import onednn, winograd
-
-_PLAIN_MODULES = {
-    *("ResNet", "Sequential", "BasicBlock", "Bottleneck", "Conv2d", "BatchNorm2d", "ReLU", "MaxPool2d"),
-    *("Identity", "AdaptiveAvgPool2d", "SelectAdaptivePool2d", "Flatten"),
-}
-
-
-def is_plain_resnet(network: Any) -> bool:
-    """torchvision's ResNets, and those of timm's that are built in the same way."""
-    return (
-        type(network).__name__ == "ResNet"
-        and all(type(module).__name__ in _PLAIN_MODULES for module in network.modules())
-        and isinstance(network.conv1, nn.Conv2d)
-        and isinstance(network.maxpool, nn.MaxPool2d)
-        and all(block.downsample is None or len(block.downsample) == 2 for block in _blocks(network))
-    )
-
-
-def _blocks(network: Any) -> list[Any]:
-    return [*network.layer1, *network.layer2, *network.layer3, *network.layer4]
+from vqa_pipe.pipeline.vision.folding import Folded, blocks_of, fold, fold_block
+from vqa_pipe.pipeline.vision.int8 import QuantisedBlocks
 
 
 class PortableConv:
@@ -44,46 +26,56 @@ class PortableConv:
         return y.relu_() if relu else y
 
 
-def _kernel(conv: nn.Conv2d, side: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
-    if device.type != "cpu" or not onednn.available():
-        return PortableConv
-    if dtype == torch.float32:
-        return winograd.WinogradConv if winograd.pays() and winograd.suits(conv, side) else onednn.FusedConv
-    return onednn.FusedConv if dtype == torch.bfloat16 and onednn.has_bf16() else PortableConv
+def _convolution(folded: Folded, device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    conv, weight, bias, shape = folded
+    kind: Callable[..., Any] = PortableConv
+    if device.type == "cpu" and onednn.available() and dtype == torch.float32:
+        kind = winograd.WinogradConv if winograd.pays() and winograd.suits(conv, shape[-1]) else onednn.FusedConv
+    elif device.type == "cpu" and dtype == torch.bfloat16 and onednn.has_bf16():
+        kind = onednn.FusedConv
+    return kind(conv, weight.to(device, dtype), bias.to(device, dtype), shape)
+
+
+class _Block:
+    def __init__(self, shortcut: Folded | None, path: list[Folded], device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype, self._shortcut = dtype, shortcut and _convolution(shortcut, device, dtype)
+        *self._inner, self._last = (_convolution(folded, device, dtype) for folded in path)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = y = x.to(self._dtype)
+        for conv in self._inner:
+            y = conv(y)
+        return self._last(y, residual=self._shortcut(x, relu=False) if self._shortcut else x)
 
 
 class FoldedResNet:
-    """The stem and the first `fp32_blocks` blocks compute in fp32, and the rest in `dtype`."""
+    """The stem and the first `fp32_blocks` blocks compute in fp32, and the rest in `dtype`.
 
-    def __init__(
-        self, network: Any, batch: int, side: int, device: torch.device, dtype: torch.dtype, fp32_blocks: int
-    ) -> None:
-        def fold(conv: nn.Conv2d, norm: Any, side: int, dtype: torch.dtype) -> Callable[..., Tensor]:
-            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
-            weight, bias = (
-                part.data.to(device, dtype) for part in fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
-            )
-            return _kernel(conv, side, device, dtype)(conv, weight, bias, [batch, conv.in_channels, side, side])
+    `example` is a batch of input, from which int8 takes its ranges. `cores` threads build the blocks.
+    """
 
-        self._stem_dtype = torch.float32 if fp32_blocks else dtype
-        self._stem, self._pool = fold(network.conv1, network.bn1, side, self._stem_dtype), network.maxpool
-        self._blocks = []
-        side = -(-side // 4)
-        for number, block in enumerate(_blocks(network)):
-            block_dtype = torch.float32 if number < fp32_blocks else dtype
-            shortcut = block.downsample and fold(block.downsample[0], block.downsample[1], side, block_dtype)
-            convs = []
-            for depth in (1, 2, 3):
-                if conv := getattr(block, f"conv{depth}", None):
-                    convs.append(fold(conv, getattr(block, f"bn{depth}"), side, block_dtype))
-                    side = -(-side // conv.stride[0])
-            self._blocks.append((block_dtype, shortcut, convs))
+    def __init__(self, network: Any, example: Tensor, dtype: torch.dtype, fp32_blocks: int, cores: int) -> None:
+        batch, side, device = len(example), example.shape[-1], example.device
+        self._stem_dtype, self._pool = torch.float32 if fp32_blocks else dtype, network.maxpool
+        self._stem = _convolution(fold(network.conv1, network.bn1, batch, side), device, self._stem_dtype)
+        blocks = blocks_of(network, side)
+
+        def folded(number: int) -> tuple[Folded | None, list[Folded]]:
+            return fold_block(blocks[number][0], batch, blocks[number][1])
+
+        def build(number: int) -> Callable[[Tensor], Tensor]:
+            return _Block(*folded(number), device, torch.float32 if number < fp32_blocks else dtype)
+
+        with ThreadPoolExecutor(cores, "build", torch.set_num_threads, (1,)) as pool:
+            self._blocks = list(pool.map(build, range(fp32_blocks if dtype == torch.int8 else len(blocks))))
+        if dtype == torch.int8:
+            self._blocks.append(QuantisedBlocks(map(folded, range(fp32_blocks, len(blocks))), self._maps(example)))
+
+    def _maps(self, x: Tensor) -> Tensor:
+        x = self._pool(self._stem(x.to(self._stem_dtype)))
+        for block in self._blocks:
+            x = block(x)
+        return x
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self._pool(self._stem(x.to(self._stem_dtype)))
-        for dtype, shortcut, (*convs, last) in self._blocks:
-            x = y = x.to(dtype)
-            for conv in convs:
-                y = conv(y)
-            x = last(y, residual=shortcut(x, relu=False) if shortcut else x)
-        return x.mean((2, 3), dtype=torch.float32)
+        return self._maps(x).mean((2, 3), dtype=torch.float32)

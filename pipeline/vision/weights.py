@@ -10,6 +10,7 @@ from vqa_pipe.pipeline.hub import hub_file
 from vqa_pipe.pipeline.records import Preprocess
 
 RESNET152 = "resnet152"
+RESNET152_URL = "https://download.pytorch.org/models/resnet152-394f9c45.pth"  # torchvision's IMAGENET1K_V1
 RESNET152_PREPROCESS = Preprocess(256, 224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 RESNET152_WIDTH = 2048
 
@@ -44,13 +45,11 @@ def find_weights(backbone: str, weights: str | os.PathLike[str] | None) -> Path:
 
 def _resnet152_weights() -> Path:
     import torch.hub
-    from torchvision.models import ResNet152_Weights
 
-    url = ResNet152_Weights.IMAGENET1K_V1.url
-    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    path = Path(torch.hub.get_dir(), "checkpoints", RESNET152_URL.rpartition("/")[2])
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+        torch.hub.download_url_to_file(RESNET152_URL, str(path), hash_prefix=path.stem.rpartition("-")[2])
     return path
 
 

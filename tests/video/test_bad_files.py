@@ -70,6 +70,25 @@ def test_damage_inside_a_frame_is_not_painted_over(tmp_path):
         fetch(path, 20)
 
 
+def test_threads_notice_the_same_damage_as_one(tmp_path):
+    path = make_video(tmp_path / "a.mp4", seconds=4, size="320x240", args="-pix_fmt yuv420p -g 10")
+    data, failures = path.read_bytes(), 0
+
+    def outcome(threads):
+        try:
+            return fetch_frames(str(tmp_path), Clip("a", ("a.mp4",)), 5, lambda image: None, threads=threads)
+        except ClipError as error:
+            return str(error)
+
+    for seed in range(40):
+        draw = random.Random(seed)
+        at = draw.randrange(len(data) // 10, len(data) * 8 // 10)
+        path.write_bytes(data[:at] + draw.randbytes(40) + data[at + 40 :])
+        assert outcome(4) == outcome(1), seed
+        failures += isinstance(outcome(1), str)
+    assert failures >= 10
+
+
 def test_a_playlist_opens_nothing_else(tmp_path):
     make_video(tmp_path / "other.ts")
     with socket.create_server(("127.0.0.1", 0)) as server:

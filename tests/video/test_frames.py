@@ -211,9 +211,20 @@ def test_any_plan_equals_a_full_decode(tmp_path, name):
         full = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     for seed in range(15):
         wanted = random.Random(seed).sample(range(len(full)), 1 + seed)
-        frames = {index: np.array(image) for index, image in PyAVVideo(str(path), lambda: None).frames(wanted)}
+        video = PyAVVideo(str(path), lambda: None, threads=1 + seed % 4)
+        frames = {index: np.array(image) for index, image in video.frames(wanted)}
         assert frames.keys() == set(wanted)
         assert all(np.array_equal(frames[index], full[index]) for index in wanted)
+
+
+def test_threads_take_whole_groups_of_pictures(tmp_path):
+    packets = PyAVVideo(
+        str(make_video(tmp_path / "a.mp4", seconds=6, args="-g 10 -sc_threshold 0")), lambda: None
+    ).packets
+    times = packets.shown_pts.tolist()
+    assert packets.shares(times, 3) == [times[:20], times[20:40], times[40:]]
+    assert packets.shares(times[:15], 99) == [times[:10], times[10:15]]
+    assert packets.shares([], 3) == [[]]
 
 
 def test_midpoint_rules(tmp_path):

@@ -14,13 +14,14 @@ from tests.media import make_gif, make_video, reference_frames
 from tests.reference import cosines, seeded, timm_features
 from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.records import Preprocess
+from vqa_pipe.pipeline.vision import arithmetic, onednn
 from vqa_pipe.pipeline.vision import embedder as embedding
-from vqa_pipe.pipeline.vision import onednn
+from vqa_pipe.pipeline.vision.arithmetic import FP32, Arithmetic, ladder
 from vqa_pipe.pipeline.vision.backbone import Backbone, load_backbone
 from vqa_pipe.pipeline.vision.crop import crop
-from vqa_pipe.pipeline.vision.embedder import FP32, Arithmetic, Embedder
+from vqa_pipe.pipeline.vision.embedder import Embedder
 from vqa_pipe.pipeline.vision.resnet import PortableConv
-from vqa_pipe.pipeline.vision.weights import find_weights
+from vqa_pipe.pipeline.vision.weights import RESNET152_URL, find_weights
 from vqa_pipe.pipeline.vision.winograd import WinogradConv
 
 RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
@@ -85,6 +86,61 @@ def test_resnet152_matches_torchvision_on_seeded_weights(tmp_path, device):
     np.testing.assert_allclose(features, expected, atol=tolerance)
 
 
+def test_the_default_weights_are_torchvisions():
+    assert torchvision.models.ResNet152_Weights.IMAGENET1K_V1.url == RESNET152_URL
+
+
+needs_onednn = pytest.mark.skipif(not onednn.available(), reason="int8 needs an x86 processor")
+
+
+@needs_onednn
+@pytest.mark.parametrize("name", [RESNET50, RESNET18])
+def test_int8_on_real_footage(tmp_path, shared, name):
+    (tmp_path / "v").mkdir()
+    for file in ("video/bikes.mp4", "video/flower.webm", "video/rotated_90.mov", "gif/footage_film.gif"):
+        (tmp_path / "v" / file.partition("/")[2]).symlink_to(shared / "media" / file)
+    features, pictures = extracted(tmp_path / "v", backbone=name, frames=3, device="cpu", precision="int8")
+    expected = timm_features(name, pictures)
+    assert 0.99 <= cosines(features, expected).mean() < 0.9999
+    np.testing.assert_allclose(np.linalg.norm(features, axis=1), np.linalg.norm(expected, axis=1), rtol=0.1)
+
+
+@needs_onednn
+def test_int8_is_recorded_and_does_not_depend_on_the_other_clips(tmp_path):
+    make_video(tmp_path / "both/a.gif", size="320x180", seed=1)
+    options = {"backbone": RESNET18, "frames": 3, "device": "cpu", "precision": "int8"}
+    for folder in ("both", "alone"):
+        make_video(tmp_path / folder / "b.mp4", size="320x180", args="-pix_fmt yuv420p")
+    both, pictures = extracted(tmp_path / "both", **options)
+    alone, _ = extracted(tmp_path / "alone", **options | {"cores": 1})
+    np.testing.assert_array_equal(both[3:], alone)
+    assert cosines(both, timm_features(RESNET18, pictures)).mean() >= 0.99
+    info = open_store(tmp_path / "both.int8.zarr").info()
+    assert info["settings"]["precision"] == "int8"
+    assert info["made_with"]["arithmetic"][0].startswith("int8 after")
+    with pytest.raises(InputError, match="--precision int8, not auto"):
+        extract("folder", root=tmp_path / "both", out=tmp_path / "both.int8.zarr", **options | {"precision": "auto"})
+
+
+@needs_onednn
+def test_int8_that_falls_short_is_dropped_on_every_lane(monkeypatch):
+    monkeypatch.setattr(arithmetic, "CHECK_INT8_COSINE", 1.0)
+    real = load_backbone(RESNET18, find_weights(RESNET18, None))
+    backbone = Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std), 512)
+    crops = list(np.random.default_rng(0).integers(0, 256, (48, 64, 64, 3), np.uint8))
+    embedder = Embedder(backbone, CPU, [Arithmetic(torch.int8, 1), Arithmetic(torch.int8, 4), FP32], cores=6)
+    jobs = [embedder.submit(crops[start : start + 4]) for start in range(0, 48, 4)]
+    features = np.concatenate([job.result() for job in jobs])
+    embedder.close()
+    np.testing.assert_array_equal(features, embed(backbone, [FP32], crops)[0])
+    assert embedder.used == {"fp32"}
+
+
+def test_int8_leaves_other_backbones_as_auto_does():
+    backbone = Backbone(torch.nn.Flatten(), PLAIN, 192)
+    assert ladder(backbone, CPU, "int8") == ladder(backbone, CPU, "auto")
+
+
 def test_a_transformer_backbone(tmp_path):
     name = "test_vit.r160_in1k"
     torch.manual_seed(0)
@@ -95,7 +151,7 @@ def test_a_transformer_backbone(tmp_path):
 
 
 def test_crop_equals_resize_then_centre_crop():
-    for seed in range(40):
+    for seed in range(200):
         draw = random.Random(seed)
         pixels = np.random.default_rng(seed).integers(
             0, 256, (draw.randint(10, 300), draw.randint(10, 300), 3), np.uint8
@@ -136,7 +192,7 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
     mixed, embedder = embed(backbone, [Arithmetic(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"bf16 after 7 blocks in fp32"}
     assert 0.9995 <= cosines(mixed, exact).min() < 1 - 1e-9
-    monkeypatch.setattr(embedding, "CHECK_COSINE", 1 - 1e-9)
+    monkeypatch.setattr(arithmetic, "CHECK_COSINE", 1 - 1e-9)
     safer, embedder = embed(backbone, [Arithmetic(torch.bfloat16), Arithmetic(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"fp32"}
     np.testing.assert_array_equal(safer, exact)
@@ -144,7 +200,7 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not onednn.has_bf16(), reason="the processor has no bf16")
 def test_bf16_is_the_default_where_the_processor_has_it():
-    assert embedding.ladder(load_backbone(RESNET18, find_weights(RESNET18, None)), CPU, "auto")[0] == (
+    assert ladder(load_backbone(RESNET18, find_weights(RESNET18, None)), CPU, "auto")[0] == (
         torch.bfloat16,
         4,
     )
