@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from vqa_pipe.pipeline.atomic import write_bytes
 from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.training.files import write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,12 +12,10 @@ from matplotlib.colors import TABLEAU_COLORS
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
 from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.attention import Explanation, explain
 from vqa_pipe.pipeline.training.console import metric_of
 from vqa_pipe.pipeline.training.evaluate import prediction, score
-from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.predictor import Predictor
+from vqa_pipe.pipeline.training.predictor import Predictor, checked_beliefs
 from vqa_pipe.pipeline.training.train import StoreLike
 
 _EXAMPLES = 2  # right ones, and as many wrong ones
@@ -85,11 +83,10 @@ def _curves(runs: list[tuple[Predictor, dict[str, Any]]], metric: str) -> list[d
 
 def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, device: str) -> list[dict[str, Any]]:
     opened, task = predictor.task(store)
-    answerer = Answerer.load(predictor.runs[0].best)
-    answerer.adopt(opened)
-    hardware = Hardware.choose(device, answerer.recipe.precision, cache_gb=0)
+    answerer = next(predictor.answerers())
+    hardware = answerer.adopt(opened, device)
     questions = random.Random(0).sample(task.labelled(split), min(_SEARCHED, len(task.labelled(split))))
-    answers, beliefs = predictor.beliefs(opened, task, questions, device)
+    answers, beliefs = answerer.answers, checked_beliefs(predictor.runs[0], answerer, opened, questions, hardware)
     is_right = answers.decide(beliefs) == answers.targets(questions)
     examples = []
     for right in (True, False):

@@ -95,7 +95,7 @@ class Answerer:
     def load(cls, path: Path) -> "Answerer":
         card, tensors = read_tensors(path, Card)
         with reading(path):
-            with torch.device("meta"):  # no time is spent on initial values
+            with torch.random.fork_rng([]):  # quicker than the meta device, which imports torch's compiler
                 answerer = cls(card, tensors[_pretrained_name(card)])
             answerer.model.eval().load_state_dict(tensors, assign=True)
         return answerer
@@ -103,8 +103,8 @@ class Answerer:
     def save(self, path: Path) -> None:
         write_tensors(path, self.card, self.model.state_dict())
 
-    def adopt(self, store: Store) -> None:
-        """Get ready for a store other than the one trained on, or refuse it."""
+    def adopt(self, store: Store, device: str = "auto") -> Hardware:
+        """Get ready to answer on a store that may not be the one trained on, or refuse it."""
         check_inputs(store, self.recipe)
         if "frames" in self.model.inputs and store.fingerprint != self.card.frames_fingerprint:
             ours, theirs = msgspec.to_builtins(self.card.frames), msgspec.to_builtins(store.settings)
@@ -116,6 +116,7 @@ class Answerer:
         vocabulary, vectors = self.card.vocabulary.extended(self.words.pretrained.cpu().numpy(), store.text())
         self.card = msgspec.structs.replace(self.card, vocabulary=vocabulary)
         self.words.pretrained = torch.from_numpy(vectors).to(self.words.learned.device)
+        return Hardware.choose(device, self.recipe.precision, cache_gb=0)
 
     def dataset(self, store: Store, questions: Sequence[Question], hardware: Hardware) -> QuestionDataset:
         return QuestionDataset(

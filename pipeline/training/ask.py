@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,10 @@ from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.run.extract import extract
 from vqa_pipe.pipeline.store.reader import open_store
 from vqa_pipe.pipeline.text import vectors
-from vqa_pipe.pipeline.training.answerer import Answerer, Card
+from vqa_pipe.pipeline.training.answerer import Card
 from vqa_pipe.pipeline.training.attention import Explanation, explain
 from vqa_pipe.pipeline.training.evaluate import prediction
-from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.predictor import Predictor
+from vqa_pipe.pipeline.training.predictor import Predictor, checked_beliefs
 
 log = logging.getLogger(__name__)
 _MOMENTS = 3
@@ -45,7 +44,9 @@ def ask(
     predictor, *others = Predictor.below(run)
     if others:
         raise InputError(f"{run} holds {1 + len(others)} runs: name one, such as {predictor.folder}")
-    card = Answerer.load(predictor.runs[0].best).card
+    answerers = predictor.answerers()
+    first = next(answerers)
+    card = first.card
     _check(card, predictor.folder, question, options, weights)
     assert card.frames is not None
     with tempfile.TemporaryDirectory(prefix="vqa-pipe-") as folder:
@@ -66,15 +67,14 @@ def ask(
         )
         if result.failed:
             raise InputError(result.failed[0]["reason"].replace(f"{root}/", ""))
-        store, explanations = open_store(result.store), []
+        store, opinions, explanations = open_store(result.store), [], []
         if card.frames.sampling == "midpoints" and not any(store.clip(name).captions):
             log.warning("%s has no subtitles, so the model sees one frame and no caption: give --subtitles", video)
-        for member in predictor.runs:
-            answerer = Answerer.load(member.best)
-            answerer.adopt(store)
-            hardware = Hardware.choose(device, answerer.recipe.precision, cache_gb=0)
+        for member, answerer in zip(predictor.runs, chain([first], answerers), strict=True):
+            hardware = answerer.adopt(store, device)
+            opinions.append(checked_beliefs(member, answerer, store, store.questions(), hardware)[0])
             explanations.append(explain(answerer, store, store.questions()[0], hardware))
-    beliefs = np.average([each.beliefs for each in explanations], 0, predictor.weights)
+    beliefs = np.average(opinions, 0, predictor.weights)
     answer = prediction(card.answers, explanations[0].question, int(card.answers.decide(beliefs[None])[0]), beliefs)
     answer = {key: value for key, value in answer.items() if key not in ("id", "answer")}
     return answer | {"options": list(options), "moments": _top_moments(explanations[int(np.argmax(predictor.weights))])}

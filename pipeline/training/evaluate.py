@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from vqa_pipe.pipeline.atomic import write_bytes
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Question
 from vqa_pipe.pipeline.training.answers import Answers, Kind
-from vqa_pipe.pipeline.training.files import write_bytes
 from vqa_pipe.pipeline.training.predictor import Predictor
 from vqa_pipe.pipeline.training.published import published
 from vqa_pipe.pipeline.training.scores import baselines, interval

@@ -1,7 +1,5 @@
-"""Files that appear whole or not at all, and that say which format they are in."""
+"""A run's files, which say which format they are in."""
 
-import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vqa_pipe.pipeline.errors import InputError, Stopped, cause
+from vqa_pipe.pipeline.atomic import replacing, write_bytes
+from vqa_pipe.pipeline.errors import InputError, cause
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -20,31 +19,6 @@ T = TypeVar("T")
 
 class Versioned(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`."""
-    staging = path.parent / f".{path.name}.partial"  # a folder, since safetensors makes temporary files of its own
-    partial = staging / path.name
-    try:
-        staging.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        usual_mode = partial.stat().st_mode
-        yield partial
-        partial.chmod(usual_mode)  # safetensors would keep it from the rest of the lab
-        with open(partial, "rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise Stopped(f"cannot write {path}: {cause(error)}. The same command goes on from here") from None
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(data)
 
 
 def write_json(path: Path, value: Versioned) -> None:

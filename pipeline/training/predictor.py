@@ -63,29 +63,37 @@ class Predictor:
             raise error if store else InputError(f"{error}. If the store has moved, name it with --store") from None
         return opened, load_task(opened, settings.recipe.task)
 
-    def each(
-        self, store: Store, task: Task, questions: Sequence[Question], device: str
-    ) -> Iterator[tuple[Answers, np.ndarray]]:
-        """Each run's beliefs, with one model in memory at a time."""
+    def answerers(self) -> Iterator[Answerer]:
+        """Each run's best model, loaded when its turn comes."""
         for run in self.runs:
             if not run.best.exists():
                 raise InputError(f"{run.folder} has no checkpoint yet: run its `vqa-pipe train` command again")
             if not run.finished():
                 log.warning("%s is not finished; its best checkpoint so far is used", run.folder)
-            answerer = Answerer.load(run.best)
+            yield Answerer.load(run.best)
+
+    def each(
+        self, store: Store, task: Task, questions: Sequence[Question], device: str
+    ) -> Iterator[tuple[Answers, np.ndarray]]:
+        """Each run's beliefs, with one model in memory at a time."""
+        for run, answerer in zip(self.runs, self.answerers(), strict=True):
             kind = answerer.answers.kind
             if (task.kind or ("word" if kind == "choice" else kind)) != kind:
                 raise InputError(f"{store.url}: task {task.name} has another kind of answer than {run.folder} gives")
-            answerer.adopt(store)
-            hardware = Hardware.choose(device, answerer.recipe.precision, cache_gb=0)
-            with hardware.running():
-                beliefs = answerer.beliefs(answerer.dataset(store, questions, hardware), hardware)
-            if not np.isfinite(beliefs).all():
-                raise InputError(f"{run.best} gives scores that are not finite: train it again with --precision fp32")
-            yield answerer.answers, beliefs
+            yield answerer.answers, checked_beliefs(run, answerer, store, questions, answerer.adopt(store, device))
 
     def beliefs(
         self, store: Store, task: Task, questions: Sequence[Question], device: str
     ) -> tuple[Answers, np.ndarray]:
         answers, beliefs = zip(*self.each(store, task, questions, device), strict=True)
         return answers[0], np.average(beliefs, 0, self.weights)
+
+
+def checked_beliefs(
+    run: Run, answerer: Answerer, store: Store, questions: Sequence[Question], hardware: Hardware
+) -> np.ndarray:
+    with hardware.running():
+        beliefs = answerer.beliefs(answerer.dataset(store, questions, hardware), hardware)
+    if not np.isfinite(beliefs).all():
+        raise InputError(f"{run.best} gives scores that are not finite: train it again with --precision fp32")
+    return beliefs

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import msgspec
 
+from vqa_pipe.pipeline.atomic import write_bytes
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.hashing import content_hash
-from vqa_pipe.pipeline.training.files import Versioned, read_json, reading, write_bytes, write_json
+from vqa_pipe.pipeline.training.files import Versioned, read_json, reading, write_json
 from vqa_pipe.pipeline.training.recipe import Recipe, flag
 
 SETTINGS = "run.json"
