@@ -5,13 +5,16 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cluster, extraction, parts
+from benchmarks import cluster, commands, extraction, parts, training
 from benchmarks.harness import Bench, hardware
 from benchmarks.workloads import MAKERS
 
 CASES = {
     **{name: partial(extraction.whole_command, name=name) for name in MAKERS},
     **{case.__name__: case for case in (parts.backbone, parts.fetching, parts.text, parts.glove, parts.batches)},
+    "feeding": extraction.feeding,
+    "training": training.case,
+    "commands": commands.commands,
     "scaling": cluster.scaling,
     "many-clips": cluster.many_clips,
 }

@@ -1,4 +1,4 @@
-"""Dask's cost and scaling, and every command on a store of 72,000 clips."""
+"""Dask's cost and scaling."""
 
 import os
 import shutil
@@ -12,12 +12,10 @@ from pathlib import Path
 import psutil
 from distributed import Client
 
+from benchmarks.commands import tiny_clips
 from benchmarks.harness import VQA_PIPE, Bench, run
-from benchmarks.parts import made_up_questions
-from benchmarks.workloads import cached, workload
-from tests.media import make_gif
-from tests.reference import TINY
-from vqa_pipe.pipeline import extract
+from benchmarks.workloads import workload
+from tests.reference import flags as as_flags
 
 _LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 
@@ -64,30 +62,8 @@ def scaling(bench: Bench) -> None:
 
 
 def many_clips(bench: Bench) -> None:
-    """Tiny clips and a tiny backbone, so that all the time is the pipeline's own."""
-    clips = bench.count(72_000)
-
-    def make(root: Path) -> None:
-        kinds = [make_gif(root / f"gifs/g{seed}.gif", 1, seed).read_bytes() for seed in range(4)]
-        for number in range(clips):
-            (root / f"gifs/g{number}.gif").write_bytes(kinds[number % 4])
-        (root / "dataset").mkdir()
-        questions = made_up_questions(bench.count(165_000), clips, 0)
-        for task, options in (("action", "a1\ta2\ta3\ta4\ta5\t"), ("count", "")):
-            rows = ["\t".join((*q.clips, q.text, *q.options, str(q.answer), q.id)) for q in questions if q.task == task]
-            (root / f"dataset/Train_{task}_question.csv").write_text(
-                f"gif_name\tquestion\t{options}answer\tvid_id\n" + "\n".join(rows)
-            )
-
-    root, out = cached(bench.work / f"many-x{bench.scale:g}", make), bench.work / "many.zarr"
-    options = {
-        "root": root,
-        "out": out,
-        "backbone": TINY,
-        "weights": bench.seeded_weights(TINY),
-        "word_vectors": "none",
-    }
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()] + ["--dataset=tgif-qa"]
+    clips, out = bench.count(72_000), bench.work / "many.zarr"
+    flags = [*as_flags(**tiny_clips(bench, clips), out=out), "--dataset=tgif-qa"]
     print()
     for limit in (clips // 10, clips):
         shutil.rmtree(out, ignore_errors=True)
@@ -107,11 +83,3 @@ def many_clips(bench: Bench) -> None:
                 f"the command {peak / 1e6:,.0f} MB; a worker {quarters} MB at 1/2, 3/4 and the end",
                 flush=True,
             )
-    contenders = {
-        "extract, with nothing to do": lambda: run(*VQA_PIPE, "extract", *flags),
-        "extract(), with nothing to do": lambda: extract("tgif-qa", **options),
-        "verify": lambda: run(*VQA_PIPE, "verify", out),
-        "info": lambda: run(*VQA_PIPE, "info", out),
-        "--help": lambda: run(*VQA_PIPE, "--help"),
-    }
-    bench.race(f"commands on a store of {clips:,} clips", contenders)

@@ -1,16 +1,28 @@
-"""The whole `extract` command beside the plain loop, start-up included."""
+"""The whole `extract` command beside the plain loop, start-up included, and its pipeline without the model."""
 
 import shutil
 import sys
+import time
+from contextlib import closing
 
 import numpy as np
 import torch
 
 from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.plain_loop import STEPS, Clips
 from benchmarks.workloads import workload
 from tests.reference import cosines
 from vqa_pipe.pipeline import open_store
+from vqa_pipe.pipeline.datasets import scan
+from vqa_pipe.pipeline.datasets.manifest import load_manifest
+from vqa_pipe.pipeline.run.local import usable_cores
+from vqa_pipe.pipeline.run.settings import FrameRequest
+from vqa_pipe.pipeline.run.task import Engine, Task
+from vqa_pipe.pipeline.store.files import files_at
+from vqa_pipe.pipeline.store.writer import PartWriter, prepare_store
 from vqa_pipe.pipeline.vision import onednn
+from vqa_pipe.pipeline.vision.backbone import Backbone
+from vqa_pipe.pipeline.vision.weights import RESNET152_PREPROCESS
 
 _OPTIONS = {
     "episodes": ["--dataset=pororoqa", "--word-vectors=none"],
@@ -38,6 +50,8 @@ def whole_command(bench: Bench, name: str) -> None:
     }
     if torch.cuda.is_available() or onednn.has_bf16():  # elsewhere, the default is fp32
         contenders["vqa-pipe --precision fp32"] = lambda: ours("fp32")
+    if not torch.cuda.is_available():
+        contenders["vqa-pipe --precision int8"] = lambda: ours("int8")
     _ = bench.weights
     seconds = bench.race(f"extract: {name}", contenders)["vqa-pipe"]
     store = open_store(bench.work / "auto.zarr")
@@ -48,3 +62,31 @@ def whole_command(bench: Bench, name: str) -> None:
         f"at {len(features) / seconds:,.1f} frames/s; peak memory {peaks['auto'] / 1e9:.2f} GB; "
         f"worst cosine to the baseline {cosines(features, expected).min():.6f}"
     )
+
+
+class _CentrePixel(torch.nn.Module):
+    def forward(self, x):
+        return x[:, :, 112, 112].repeat(1, 683)[:, :2048]
+
+
+def feeding(bench: Bench) -> None:
+    """Everything but the model, which is what bounds a fast GPU. With none, our side also normalises on the CPU."""
+    root, out, cores = workload(bench, "tgif"), bench.work / "feeding.zarr", usable_cores()
+    manifest, outcomes = load_manifest("folder"), []
+    clips, store_root = scan(root, manifest).clips, FrameRequest(manifest, "resnet152", bench.weights, "auto").root()
+
+    def ours() -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        writer = PartWriter.after(prepare_store(files_at(out), store_root))
+        backbone, started = Backbone(_CentrePixel(), RESNET152_PREPROCESS, 2048), time.thread_time()
+        with closing(Engine(backbone, store_root.settings, "auto", cores)) as engine:
+            outcome = engine.run(Task(writer, str(root), clips, "pyav", {}))
+        outcomes.append((outcome.seconds["decoders' processor time"], time.thread_time() - started))
+
+    def loader() -> int:
+        return sum(len(frames) for _, frames in torch.utils.data.DataLoader(Clips(root), None, num_workers=cores))
+
+    frames = STEPS * len(clips)
+    bench.race("feeding a model that costs nothing: tgif", {"DataLoader": loader, "vqa-pipe": ours}, frames, "frames")
+    decoding, steering = frames / np.median(outcomes, 0)
+    print(f"  frames for each second of processor time: a decoder {decoding:,.0f}, the main thread {steering:,.0f}")

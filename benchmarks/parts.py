@@ -2,23 +2,23 @@
 
 import os
 import random
-import string
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import Bench, run
+from benchmarks.made_up import made_up_questions, made_up_words
 from benchmarks.workloads import cached, workload
 from tests.stores import build_store
 from vqa_pipe.pipeline import open_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.records import Clip, Question
+from vqa_pipe.pipeline.records import Clip
 from vqa_pipe.pipeline.run.local import usable_cores
 from vqa_pipe.pipeline.text.corpus import build_corpus
 from vqa_pipe.pipeline.text.vectors import look_up
@@ -27,32 +27,46 @@ from vqa_pipe.pipeline.video.fetch import fetch_frames
 
 def backbone(bench: Bench) -> None:
     import torch
+    import torchvision
 
+    from vqa_pipe.pipeline.vision.arithmetic import ladder
     from vqa_pipe.pipeline.vision.backbone import load_backbone
-    from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device, ladder
+    from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device
+    from vqa_pipe.pipeline.vision.int8 import calibration_pictures
 
     loaded, device, cores = load_backbone("resnet152", bench.weights), choose_device("auto"), usable_cores()
-    size = 128 if device.type == "cuda" else 8
-    batches, crops = (
-        bench.count(2 * cores),
-        list(np.random.default_rng(0).integers(0, 256, (size, 224, 224, 3), np.uint8)),
+    on_gpu = device.type == "cuda"
+    size, batches, dtype = (
+        (128, bench.count(32), torch.float16) if on_gpu else (8, bench.count(2 * cores), torch.float32)
     )
-    network, x = loaded.network, torch.randn(size, 3, 224, 224)
-    others: dict[str, Callable[[], object]] = {"eager fp32": lambda: network(x)}
-    if device.type == "cpu":
+    crops, network = calibration_pictures(size, 224), torchvision.models.resnet152()
+    network.load_state_dict(torch.load(bench.weights))
+    network.eval().to(device, dtype)
+    x = torch.randn(size, 3, 224, 224, device=device, dtype=dtype)
+    others: dict[str, Callable[[], object]] = {f"eager {dtype}": lambda: network(x).cpu()}
+    if not on_gpu:
         others |= _compiled(bench, network, x)
 
     def repeated(step: Callable[[], object]) -> Callable[[], object]:
         step()
         return lambda: [step() for _ in range(batches)]
 
-    with torch.no_grad():
+    def ours(embedder: Embedder) -> Callable[[], object]:
+        def all_batches() -> object:
+            jobs = range(size * batches // embedder.batch_size)
+            return [job.result() for job in [embedder.submit(crops[: embedder.batch_size]) for _ in jobs]]
+
+        all_batches()
+        return all_batches
+
+    with torch.no_grad(), ExitStack() as stack:
         contenders = {name: repeated(step) for name, step in others.items()}
-        with closing(Embedder(loaded, device, ladder(loaded, device, "auto"), cores)) as embedder:
-            contenders["vqa-pipe"] = lambda: [job.result() for job in [embedder.submit(crops) for _ in range(batches)]]
-            contenders["vqa-pipe"]()
-            torch.set_num_threads(cores)  # for the others; the embedder's lanes keep their own count
-            bench.race("ResNet-152 alone", contenders, batches * size, "frames")
+        for precision in ("auto",) if on_gpu else ("auto", "int8"):
+            embedder = stack.enter_context(closing(Embedder(loaded, device, ladder(loaded, device, precision), cores)))
+            contender = ours(embedder)
+            contenders[f"vqa-pipe, {min(embedder.used).split()[0]}"] = contender
+        torch.set_num_threads(cores)  # for the others; the embedders' lanes keep their own count
+        bench.race("ResNet-152 alone", contenders, batches * size, "frames")
 
 
 def _compiled(bench: Bench, network, x) -> dict[str, Callable[[], object]]:
@@ -110,32 +124,6 @@ def fetching(bench: Bench) -> None:
             contenders[f"{name}, in turn"] = lambda read=read: [bool(read(clip, cores)) for clip in clips]
         contenders["vqa-pipe"] = lambda: list(pool.map(ours, clips))
         bench.race("fetching sampled frames: films", contenders, sum(map(len, wanted.values())), "frames")
-
-
-def made_up_words(draw: random.Random, count: int) -> list[str]:
-    return ["".join(draw.choices(string.ascii_lowercase, k=draw.randint(2, 9))) for _ in range(count)]
-
-
-def made_up_questions(count: int, clips: int, seed: int) -> list[Question]:
-    """Shaped like TGIF-QA's: 8,000 words by Zipf's law, half of the questions with five options."""
-    draw = random.Random(seed)
-    words, weights = made_up_words(draw, 8000), np.cumsum(1 / np.arange(1, 8001)).tolist()
-
-    def sentence(least: int, most: int) -> str:
-        return " ".join(draw.choices(words, cum_weights=weights, k=draw.randint(least, most)))
-
-    return [
-        Question(
-            id=str(number),
-            clips=(f"g{number % clips}",),
-            text=sentence(6, 13).capitalize() + "?",
-            options=tuple(sentence(1, 4) for _ in range(5 * (number % 2))),
-            answer=number % 5,
-            split="train",
-            task="action" if number % 2 else "count",
-        )
-        for number in range(count)
-    ]
 
 
 def text(bench: Bench) -> None:

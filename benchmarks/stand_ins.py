@@ -10,15 +10,23 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.made_up import made_up_episodes, made_up_questions
 from tests.stores import build_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 
 
 def stand_in_store(dataset, root, out, *, width=8, frames=4, keep=lambda questions: questions):
-    """PororoQA's episodes that have subtitles, or all TGIF-QA's GIFs; `keep` may choose among the questions."""
-    questions, captions = scan(Path(root), load_manifest(dataset)).questions, None
-    if dataset == "pororoqa":
+    """PororoQA's episodes that have subtitles, or all TGIF-QA's GIFs; with no `root`, made-up text of their shape.
+
+    `keep` may choose among the questions.
+    """
+    if root is None:
+        stories = dataset == "pororoqa"
+        questions, captions = made_up_episodes(120, 0) if stories else (made_up_questions(40_000, 40_000, 0), None)
+    else:
+        questions, captions = scan(Path(root), load_manifest(dataset)).questions, None
+    if root and dataset == "pororoqa":
         files = Path(root).glob("Scenes_Dialogues/*/*/subtitles.txt")
         captions = {file.parent.name: file.read_text().splitlines() for file in files}
         questions = [question for question in questions if question.clips[0] in captions]

@@ -126,6 +126,17 @@ def compare(model, root, steps, repeats, device, overrides, folder):
     }
 
 
+def case(bench):
+    """Both models on made-up text, for `python -m benchmarks`."""
+    print("\na training epoch, on made-up text")
+    for model, steps in {"mdam": 6, "sta": 3}.items():
+        steps = bench.count(10 * steps if torch.cuda.is_available() else steps)
+        with tempfile.TemporaryDirectory() as folder:
+            result = compare(model, None, steps, bench.repeats, "auto", {}, Path(folder))
+        times = ", ".join(f"{side} {result['seconds'][side]:.2f} s" for side in ("literal", "ours"))
+        print(f"  {model}, {result['questions']}, {result['precision']}: {times}, {result['speed_up']}x", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=WORKLOADS)

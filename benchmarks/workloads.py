@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench
@@ -22,13 +23,13 @@ def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, 
     run_ffmpeg(*source, "-an", "-vf", graph, "-frames:v", frames, *codec, path)
 
 
-def _gifs(bench: Bench, draw: random.Random, root: Path) -> None:
-    for number in range(bench.count(24)):
+def _gifs(bench: Bench, draw: random.Random, root: Path, count: int, shortest: int) -> None:
+    for number in range(bench.count(count)):
         _cut(
             bench,
             draw,
             root / f"{number}.gif",
-            draw.randint(37, 100),
+            draw.randint(shortest, 100),
             12,
             draw.choice([(250, 140), (400, 224), (500, 280)]),
         )
@@ -61,7 +62,8 @@ def _short(bench: Bench, draw: random.Random, root: Path) -> None:
 
 
 MAKERS: dict[str, Callable[[Bench, random.Random, Path], None]] = {
-    "gifs": _gifs,
+    "gifs": partial(_gifs, count=24, shortest=37),  # so that none of the 36 steps repeats a frame
+    "tgif": partial(_gifs, count=200, shortest=10),
     "episodes": _episodes,
     "films": _films,
     "short": _short,
@@ -71,11 +73,11 @@ MAKERS: dict[str, Callable[[Bench, random.Random, Path], None]] = {
 def cached(path: Path, make: Callable[[Path], object]) -> Path:
     """A folder that is made once."""
     if not path.exists():
-        partial = path.with_name(f"{path.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        make(partial)
-        partial.rename(path)
+        unfinished = path.with_name(f"{path.name}.partial")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        make(unfinished)
+        unfinished.rename(path)
     return path
 
 

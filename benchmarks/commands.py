@@ -1,0 +1,82 @@
+"""Every command and its Python call, on a small store and on one of TGIF-QA's size."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.made_up import made_up_questions
+from benchmarks.workloads import cached
+from tests.media import make_gif
+from tests.reference import TINY, flags
+from vqa_pipe import pipeline
+
+
+def tiny_clips(bench: Bench, clips: int) -> dict[str, Any]:
+    """`extract`'s options for tiny clips and a tiny backbone, with which all the time is the pipeline's own."""
+
+    def make(root: Path) -> None:
+        kinds = [make_gif(root / f"gifs/g{seed}.gif", 1, seed).read_bytes() for seed in range(4)]
+        for number in range(clips):
+            (root / f"gifs/g{number}.gif").write_bytes(kinds[number % 4])
+        (root / "dataset").mkdir()
+        questions = made_up_questions(clips * 165 // 72, clips, 0)
+        for task, options in (("action", "a1\ta2\ta3\ta4\ta5\t"), ("count", "")):
+            rows = ["\t".join((*q.clips, q.text, *q.options, str(q.answer), q.id)) for q in questions if q.task == task]
+            (root / f"dataset/Train_{task}_question.csv").write_text(
+                f"gif_name\tquestion\t{options}answer\tvid_id\n" + "\n".join(rows)
+            )
+
+    root = cached(bench.work / f"clips-{clips}", make)
+    return {"root": root, "backbone": TINY, "weights": bench.seeded_weights(TINY), "word_vectors": "none"}
+
+
+def _seconds(work: Callable[[], object], repeats: int, output: Path | None) -> float:
+    times = []
+    for _ in range(repeats):
+        if output:
+            shutil.rmtree(output, ignore_errors=True)
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def commands(bench: Bench) -> None:
+    print(f"\n--help {_seconds(lambda: run(*VQA_PIPE, '--help'), bench.repeats, None):.2f} s")
+    for clips in (100, bench.count(72_000)):
+        print(f"\n{f'{clips:,} clips':<30}{'command':>10}{'Python call':>14}")
+        _time_all(bench, clips)
+
+
+def _time_all(bench: Bench, clips: int) -> None:
+    """The Python calls leave out importing, after the first. The long `extract` and `train` run once."""
+    source, work = tiny_clips(bench, clips), bench.work / "commands"
+    store, trained = work / "store.zarr", work / "run"
+    shutil.rmtree(work, ignore_errors=True)
+
+    def time_both(
+        title: str, call: Callable[..., object], *arguments: object, anew: bool = False, **options: Any
+    ) -> None:
+        repeats, output = (1 if clips > 1000 else bench.repeats, options["out"]) if anew else (bench.repeats, None)
+        command = [*VQA_PIPE, title.split(",")[0].split()[0], *arguments, *flags(**options)]
+        sides = (lambda: run(*command), lambda: call(*arguments, **options))
+        first, second = (_seconds(side, repeats, output) for side in sides)
+        print(f"  {title:<28}{first:>8.2f} s{second:>12.2f} s", flush=True)
+
+    time_both("extract", pipeline.extract, anew=True, dataset="tgif-qa", out=store, **source)
+    time_both("extract, with nothing to do", pipeline.extract, dataset="tgif-qa", out=store, **source)
+    time_both("info", lambda path: pipeline.open_store(path).info(), store)
+    time_both("verify", pipeline.verify, store)
+    time_both("inspect", pipeline.inspect, store, out=work / "page.html")
+    time_both("inspect CLIP", pipeline.inspect, store, "g1", out=work / "page.html")
+    for format in ("npy", "hdf5"):
+        time_both(f"export {format}", pipeline.export, store, format=format, out=work / format, overwrite=True)
+    time_both("train, one epoch", pipeline.train, anew=True, store=store, task="count", epochs=1, width=32, out=trained)
+    time_both("evaluate", pipeline.evaluate, trained)
+    time_both("predict", pipeline.predict, trained, split="val")
+    time_both("report", pipeline.write_report, trained, out=work / "page.html")
+    time_both("ask", pipeline.ask, trained, source["root"] / "gifs/g0.gif", "How often?", weights=source["weights"])
