@@ -74,8 +74,9 @@ class Text:
         tokens, start = [], 0
         for sentence in sentences:
             ids = self.corpus.sentences[sentence]
-            bits = self.corpus.word_flags[ids]
-            tokens.append(Tokens(ids, _BITS[bits if matches is None else bits | matches[start : start + len(ids)]]))
+            bits = self.corpus.word_flags.take(ids)  # several times quicker than indexing, on so few
+            bits = bits if matches is None else bits | matches[start : start + len(ids)]
+            tokens.append(Tokens(ids, _BITS.take(bits, 0)))
             start += len(ids)
         return tokens
 

@@ -58,7 +58,8 @@ class QuantisedConv:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, residual_scale: float = 1) -> Tensor:
         """`residual` is overwritten."""
-        operator = torch.ops.onednn.qconv2d_pointwise
         if residual is None:
-            return operator(x, *self._before, *self._after, "relu", [], "")
-        return operator.binary(x, *self._before, residual, *self._after, residual_scale, 0, "sum", 1.0, "relu", [], "")
+            return torch.ops.onednn.qconv_pointwise(x, *self._before, *self._after, "relu", [], "")
+        return torch.ops.onednn.qconv2d_pointwise.binary(
+            x, *self._before, residual, *self._after, residual_scale, 0, "sum", 1.0, "relu", [], ""
+        )
