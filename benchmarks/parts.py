@@ -39,7 +39,7 @@ def backbone(bench: Bench) -> None:
     size, batches, dtype = (
         (128, bench.count(32), torch.float16) if on_gpu else (8, bench.count(2 * cores), torch.float32)
     )
-    crops, network = calibration_pictures(size, 224), torchvision.models.resnet152()
+    crops, network = calibration_pictures(224) * 32, torchvision.models.resnet152()
     network.load_state_dict(torch.load(bench.weights))
     network.eval().to(device, dtype)
     x = torch.randn(size, 3, 224, 224, device=device, dtype=dtype)

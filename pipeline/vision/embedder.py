@@ -23,7 +23,7 @@ from vqa_pipe.pipeline.vision.resnet import FoldedResNet
 log = logging.getLogger(__name__)
 
 CHECKED_FRAMES = 8
-_CPU_BATCH, _GPU_BATCH = 4, 128  # on a CPU, small batches stay in the cache and spread a short job over the cores
+_CPU_BATCH, _GPU_BATCH = 4, 128
 _GPU_LANES = 2  # one copies while the other computes
 
 
@@ -36,6 +36,14 @@ def choose_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu or auto")
     return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device("cpu")
+
+
+def _cpu_batch(cores: int) -> int:
+    """Small batches spread a short job over the cores.
+
+    But a batch of any size holds Python's lock for some milliseconds, so many lanes need larger ones.
+    """
+    return _CPU_BATCH * min(4, -(-cores // 16))
 
 
 def _keep_freed_memory() -> None:
@@ -58,7 +66,7 @@ class Embedder:
         self._source, self._side = backbone.network, backbone.preprocess.crop
         self._on_gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name(device) if self._on_gpu else "cpu"
-        self.batch_size, self.lanes = (_GPU_BATCH, _GPU_LANES) if self._on_gpu else (_CPU_BATCH, cores)
+        self.batch_size, self.lanes = (_GPU_BATCH, _GPU_LANES) if self._on_gpu else (_cpu_batch(cores), cores)
         self.used: set[str] = set()  # the arithmetics of the features returned so far
         preprocess = backbone.preprocess
         self._shift, self._scale = (
@@ -182,9 +190,9 @@ class Embedder:
     def _build(self, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
         network, side = self._source, self._side
         if is_plain_resnet(network):
-            pixels = np.stack(calibration_pictures(_CPU_BATCH, side))
+            pixels = np.stack(calibration_pictures(side))
             example = self._normalised(torch.from_numpy(pixels).to(self.device))
-            return FoldedResNet(network, example, *arithmetic, self.lanes)
+            return FoldedResNet(network, example, self.batch_size, *arithmetic, self.lanes)
         moved = copy.deepcopy(network).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return lambda x: _autocast(moved, x, arithmetic)
 

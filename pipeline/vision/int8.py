@@ -16,17 +16,17 @@ from torch.nn import functional
 from vqa_pipe.pipeline.vision.folding import Folded
 from vqa_pipe.pipeline.vision.onednn import QuantisedConv
 
-_SHAPES = (10, 60, 400, 3000)
+_SHAPES = (10, 60, 400, 3000)  # in each picture
 _HEADROOM = 1.25  # real frames excite the later blocks more than drawn ones do
 
 
-def calibration_pictures(count: int, side: int) -> list[np.ndarray]:
+def calibration_pictures(side: int) -> list[np.ndarray]:
     """Ever smaller shapes lying over one another, which gives edges at every scale, as in photographs."""
     pictures = []
-    for seed in range(count):
+    for seed, shapes in enumerate(_SHAPES):
         draw, image = random.Random(seed).random, Image.new("RGB", (2 * side, 2 * side))
         canvas = ImageDraw.Draw(image)
-        for number in range(1, _SHAPES[seed % len(_SHAPES)]):
+        for number in range(1, shapes):
             x, y = 2 * side * draw(), 2 * side * draw()
             across, down = (side * (0.1 + 1.2 * draw()) / number**0.5 for _ in "xy")
             grey, vivid = draw(), draw() ** 2

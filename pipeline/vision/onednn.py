@@ -34,7 +34,9 @@ class FusedConv:
     def __call__(self, x: Tensor, relu: bool = True, residual: Tensor | None = None) -> Tensor:
         """`residual` is overwritten."""
         if residual is None:
-            return torch.ops.mkldnn._convolution_pointwise(x, *self._arguments, "relu" if relu else "none", [], "")
+            return torch.ops.mkldnn._convolution_pointwise.default(
+                x, *self._arguments, "relu" if relu else "none", [], ""
+            )
         return torch.ops.mkldnn._convolution_pointwise_.binary(
             residual, x, *self._arguments, "add", 1.0, "relu", [], ""
         )
@@ -59,7 +61,7 @@ class QuantisedConv:
     def __call__(self, x: Tensor, residual: Tensor | None = None, residual_scale: float = 1) -> Tensor:
         """`residual` is overwritten."""
         if residual is None:
-            return torch.ops.onednn.qconv_pointwise(x, *self._before, *self._after, "relu", [], "")
+            return torch.ops.onednn.qconv_pointwise.default(x, *self._before, *self._after, "relu", [], "")
         return torch.ops.onednn.qconv2d_pointwise.binary(
             x, *self._before, residual, *self._after, residual_scale, 0, "sum", 1.0, "relu", [], ""
         )

@@ -51,11 +51,13 @@ class _Block:
 class FoldedResNet:
     """The stem and the first `fp32_blocks` blocks compute in fp32, and the rest in `dtype`.
 
-    `example` is a batch of input, from which int8 takes its ranges. `cores` threads build the blocks.
+    `example` is input, from which int8 takes its ranges. `cores` threads build the blocks.
     """
 
-    def __init__(self, network: Any, example: Tensor, dtype: torch.dtype, fp32_blocks: int, cores: int) -> None:
-        batch, side, device = len(example), example.shape[-1], example.device
+    def __init__(
+        self, network: Any, example: Tensor, batch: int, dtype: torch.dtype, fp32_blocks: int, cores: int
+    ) -> None:
+        side, device = example.shape[-1], example.device
         self._stem_dtype, self._pool = torch.float32 if fp32_blocks else dtype, network.maxpool
         self._stem = _convolution(fold(network.conv1, network.bn1, batch, side), device, self._stem_dtype)
         blocks = blocks_of(network, side)

@@ -39,6 +39,12 @@ def extracted(root, **options):
     return np.concatenate([clip.features for clip in clips]), pictures
 
 
+def small_resnet18():
+    """Real weights on pictures of 64 pixels."""
+    real = load_backbone(RESNET18, find_weights(RESNET18, None))
+    return Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std), 512)
+
+
 def check_real_weights(root, device):
     fast, pictures = extracted(root, backbone=RESNET50, frames=3, device=device)
     exact, _ = extracted(root, backbone=RESNET50, frames=3, device=device, precision="fp32")
@@ -125,8 +131,7 @@ def test_int8_is_recorded_and_does_not_depend_on_the_other_clips(tmp_path):
 @needs_onednn
 def test_int8_that_falls_short_is_dropped_on_every_lane(monkeypatch):
     monkeypatch.setattr(arithmetic, "CHECK_INT8_COSINE", 1.0)
-    real = load_backbone(RESNET18, find_weights(RESNET18, None))
-    backbone = Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std), 512)
+    backbone = small_resnet18()
     crops = list(np.random.default_rng(0).integers(0, 256, (48, 64, 64, 3), np.uint8))
     embedder = Embedder(backbone, CPU, [Arithmetic(torch.int8, 1), Arithmetic(torch.int8, 4), FP32], cores=6)
     jobs = [embedder.submit(crops[start : start + 4]) for start in range(0, 48, 4)]
@@ -134,6 +139,15 @@ def test_int8_that_falls_short_is_dropped_on_every_lane(monkeypatch):
     embedder.close()
     np.testing.assert_array_equal(features, embed(backbone, [FP32], crops)[0])
     assert embedder.used == {"fp32"}
+
+
+def test_a_large_node_gives_the_same_features_in_larger_batches():
+    backbone = small_resnet18()
+    crops = list(np.random.default_rng(0).integers(0, 256, (20, 64, 64, 3), np.uint8))
+    for arithmetics in ([FP32], ladder(backbone, CPU, "int8")):
+        (one, small), (many, large) = (embed(backbone, arithmetics, crops, cores=cores) for cores in (1, 64))
+        assert small.batch_size < large.batch_size
+        assert cosines(many, one).min() > (0.99999 if arithmetics == [FP32] else 0.99)
 
 
 def test_int8_leaves_other_backbones_as_auto_does():
@@ -175,8 +189,8 @@ def test_each_kind_of_convolution_equals_the_plain_one(side):
         torch.testing.assert_close(fast(x, residual=residual.clone()), (conv(x) + residual).relu(), atol=5e-5, rtol=0)
 
 
-def embed(backbone, arithmetics, crops, device=CPU):
-    embedder = Embedder(backbone, device, arithmetics, cores=1)
+def embed(backbone, arithmetics, crops, device=CPU, cores=1):
+    embedder = Embedder(backbone, device, arithmetics, cores)
     try:
         return embedder.submit(crops).result(), embedder
     finally:
@@ -185,8 +199,7 @@ def embed(backbone, arithmetics, crops, device=CPU):
 
 def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(embedding, "_CPU_BATCH", 1)  # bf16 is slow where the processor lacks it
-    real = load_backbone(RESNET18, find_weights(RESNET18, None))
-    backbone = Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std), 512)
+    backbone = small_resnet18()
     crops = reference_frames(make_video(tmp_path / "a.mp4", size="64x64"), [0, 9])
     exact, _ = embed(backbone, [FP32], crops)
     mixed, embedder = embed(backbone, [Arithmetic(torch.bfloat16, 7), FP32], crops)
