@@ -27,26 +27,37 @@ log = logging.getLogger(__name__)
 _PAGES = "127.0.0.1:0"
 _SCHEDULER = {"dashboard": False, "dashboard_address": _PAGES}
 _WORKER_FLAGS = ["--no-dashboard", "--dashboard-address", _PAGES]
+_WORKER_FILES = {"--tls-ca-file": "tls_ca_file", "--tls-cert": "tls_worker_cert", "--tls-key": "tls_worker_key"}
 _OURS = {"security", "protocol", "processes", "scheduler_options", "n_workers", "cores", "memory", "walltime"}
+
+
+@contextmanager
+def _credentials(parent: str | None = None) -> Iterator[Security]:
+    """New credentials. The workers' are files in a folder that only this user can open, and that goes at the end."""
+    security = Security.temporary()
+    with tempfile.TemporaryDirectory(prefix=".vqa-pipe-", dir=parent) as folder:
+        for name in _WORKER_FILES.values():
+            path = Path(folder, name).absolute()
+            path.touch(0o600)
+            path.write_text(getattr(security, name))
+            setattr(security, name, str(path))
+        yield security
 
 
 @contextmanager
 def device_workers(devices: list[str], cores: int | None) -> Iterator[LocalCluster]:
     """One worker for each device, on loopback. They are plain subprocesses, so the user's script is not run again."""
-    security = Security.temporary()
     threads = max(1, (cores or usable_cores()) // len(devices))
     with ExitStack() as stack:
+        security = stack.enter_context(_credentials())
         cluster = LocalCluster(
             n_workers=0, host="127.0.0.1", security=security, dashboard_address=_PAGES, scheduler_kwargs=_SCHEDULER
         )
         stack.callback(cluster.close, timeout=5)
-        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vqa-pipe-")))
         command = [sys.executable, "-P", "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *_WORKER_FLAGS]
         command += [f"--nthreads={threads}", "--memory-limit=0", "--host=127.0.0.1", "--death-timeout=60"]
-        command += [f"--local-directory={private}"]
-        for flag, name in (("ca-file", "ca_file"), ("cert", "worker_cert"), ("key", "worker_key")):
-            (private / name).write_text(getattr(security, f"tls_{name}"))
-            command.append(f"--tls-{flag}={private / name}")
+        command += [f"--local-directory={stack.enter_context(tempfile.TemporaryDirectory(prefix='vqa-pipe-'))}"]
+        command += [f"{flag}={getattr(security, name)}" for flag, name in _WORKER_FILES.items()]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         for device in devices:
             index = int(device.partition(":")[2] or 0)
@@ -115,8 +126,8 @@ def batch_jobs(path: Path) -> Iterator[Any]:
     kind = getattr(dask_jobqueue, f"{config.kind.upper()}Cluster")
     if shutil.which(submit := kind.job_cls.submit_command.split()[0]) is None:
         raise InputError(f"{path}: `{submit}` is not on PATH; run this where {config.kind.upper()} jobs are submitted")
-    # The jobs read their credentials from files in the shared folder, which only this user can open.
-    arguments = {"log_directory": "vqa-pipe-logs", "shared_temp_directory": os.getcwd()} | config.arguments()
+    arguments = {"log_directory": "vqa-pipe-logs"} | config.arguments()
+    shared = os.path.expanduser(os.path.expandvars(arguments.get("shared_temp_directory", ".")))  # the jobs can read it
     answers: queue.Queue[str | None] = queue.Queue()
 
     class Job(kind.job_cls):  # type: ignore[name-defined]
@@ -129,11 +140,12 @@ def batch_jobs(path: Path) -> Iterator[Any]:
                 self.status = Status.running  # with no job id, so there is nothing to cancel
                 answers.put(" ".join(str(error).rpartition("stderr:")[2].split()))
 
-    try:
-        cluster = kind(**arguments, job_cls=Job, security=Security.temporary())
-    except (ValueError, TypeError, RuntimeError, OSError) as error:
-        raise InputError(f"{path}: {cause(error)}") from None
-    with cluster:
+    with ExitStack() as stack:
+        try:
+            security = stack.enter_context(_credentials(shared))
+            cluster = stack.enter_context(kind(**arguments, job_cls=Job, security=security))
+        except (ValueError, TypeError, RuntimeError, OSError) as error:
+            raise InputError(f"{path}: {cause(error)}") from None
         cluster.scale(jobs=config.jobs)
         refusals = [answer for _ in range(config.jobs) if (answer := answers.get()) is not None]
         if len(refusals) == config.jobs:

@@ -68,6 +68,10 @@ class Worker:
             raise WorkerLost
         except (KilledWorker, CancelledError):
             raise WorkerLost from None
+        except OSError:
+            if future.status == "error":
+                raise
+            raise WorkerLost from None  # the connection broke while the result was being fetched
         finally:
             future.release()
 
