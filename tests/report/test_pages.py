@@ -18,7 +18,9 @@ from torchvision.transforms import Compose
 from tests.media import make_gif, reference_frames, write_srt
 from tests.reference import TINY, run
 from vqa_pipe.pipeline import InputError, ask, extract, inspect, write_report
+from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.evaluate import evaluate, predict
+from vqa_pipe.pipeline.training.runs import Run
 from vqa_pipe.pipeline.training.train import train
 
 ATTACK = "<script>document.title='hit'</script>"
@@ -145,6 +147,16 @@ def test_ask_gives_the_scores_of_predict(folder, tmp_path, tiny, model):
     frames = [moment for moment in answer["moments"] if moment["stream"] == "frames"]
     assert sorted(moment["seconds"] for moment in frames) == [0.1, 0.4]
     assert sum(moment["attention"] for moment in frames) == pytest.approx(1)
+
+
+def test_ask_refuses_scores_that_are_not_finite(folder, tmp_path, tiny):
+    best = Run(shutil.copytree(folder / "runs/sta", tmp_path / "run")).best
+    answerer = Answerer.load(best)
+    answerer.words.learned.data.fill_(float("nan"))
+    answerer.words.pretrained.fill_(float("nan"))
+    answerer.save(best)
+    with pytest.raises(InputError, match="not finite"):
+        ask(tmp_path / "run", folder / "v" / CLIP, "Who has", options=OPTIONS, weights=tiny["weights"])
 
 
 def test_a_word_that_training_never_saw_gets_its_vector(folder, tiny):
