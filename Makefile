@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test check lint
 
 demo: .venv/installed
 	$(BIN)/vqa-pipe demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
+
+# The quick checks between commits.
+check: lint
+	$(BIN)/pytest -n 2 -q -m "not slow"
 
 # mypy must find the checkout under the name it is installed as.
 lint: .venv/installed

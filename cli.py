@@ -78,7 +78,7 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--recipe", type=click.Choice(["default", "paper"]), default="default", show_default=True),
         click.option("--seed", type=int, default=0, show_default=True),
         click.option("--out", metavar="RUN", help="[default: a folder in runs/]"),
-        click.option("--overwrite", is_flag=True, help="Discard what the runs' folders hold, and train anew."),
+        click.option("--overwrite", is_flag=True, help="Replace finished runs, and runs with other settings."),
         device_option,
         click.option(
             "--cache-gb",
@@ -127,6 +127,7 @@ def demo(as_json: bool, **options: Any) -> None:
 @backbone_option
 @click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
 @click.option("--features", metavar="PATH", help="Import features from .npy files or HDF5, in place of videos.")
+@click.option("--features-name", metavar="NAME", help="The model that made them, so that imports of one name can mix.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), default="auto", show_default=True)
 @device_option
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")

@@ -1,4 +1,4 @@
-"""python -m benchmarks [CASE ...]: each case beside its baselines, in one run. It needs ffmpeg and no network."""
+"""python -m benchmarks [CASE ...]: each case beside its baselines, in one run. It needs no network."""
 
 import argparse
 import tempfile

@@ -29,9 +29,10 @@ def backbone(bench: Bench) -> None:
     import torch
     import torchvision
 
+    from vqa_pipe.pipeline.devices import choose_device
     from vqa_pipe.pipeline.vision.arithmetic import ladder
     from vqa_pipe.pipeline.vision.backbone import load_backbone
-    from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device
+    from vqa_pipe.pipeline.vision.embedder import Embedder
     from vqa_pipe.pipeline.vision.int8 import calibration_pictures
 
     loaded, device, cores = load_backbone("resnet152", bench.weights), choose_device("auto"), usable_cores()

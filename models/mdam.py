@@ -95,6 +95,11 @@ class SentenceEncoder(nn.Module):
         return words.max_relu(shared.index_select(0, words.send(rows)).addmm_(flags, weights))
 
 
+def _widened(x: Tensor) -> Tensor:
+    """At the paper's learning rate, attention scores can pass fp16's largest number."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
 class AttentionLayer(nn.Module):
     """Fig. 3 and Eq. 5-8. The projected keys serve as the values."""
 
@@ -124,7 +129,8 @@ class SelfAttention(AttentionLayer):
 
     def forward(self, x: Tensor, slots: Ragged) -> tuple[Tensor, Tensor]:
         pivots, keys = self.split(slots.pad(self.pivot(x))), self.split(slots.pad(self.key(x)))
-        scores = torch.einsum("bphd,bkhd->bhpk", pivots * self.scale, keys)
+        with torch.autocast(x.device.type, enabled=False):
+            scores = torch.einsum("bphd,bkhd->bhpk", _widened(pivots) * self.scale, _widened(keys))
         weights = masked_softmax(scores, slots.mask[:, None, None], -1)
         heads = slots.unpad(torch.einsum("bhpk,bkhd->bphd", weights, keys))
         return self.update(x, heads), weights * slots.mask[:, None, :, None]
@@ -138,7 +144,7 @@ class QuestionAttention(AttentionLayer):
         if rows is not None:
             x, keys = x.index_select(0, rows), keys.index_select(0, rows)
         keys = self.split(slots.pad(keys))
-        scores = (keys * self.split(self.pivot(question) * self.scale)[:, None]).sum(-1)
+        scores = (keys * self.split(_widened(self.pivot(question)) * self.scale)[:, None]).sum(-1)
         weights = masked_softmax(scores, slots.mask[..., None], 1)
         return self.update(x, slots.unpad(weights[..., None] * keys)), weights.transpose(1, 2)
 

@@ -11,6 +11,7 @@ Sampling = Literal["midpoints", "uniform"]
 Split = Literal["train", "val", "test"]
 Precision = Literal["auto", "fp32", "int8"]
 Decoder = Literal["pyav", "decord"]
+UNNAMED_IMPORT = "imported from "  # how a store's `backbone` begins without --features-name
 
 
 class Cue(Struct, frozen=True, gc=False):
@@ -43,6 +44,10 @@ class Clip(Struct, frozen=True, gc=False):
         """The caption of each slot under midpoint sampling, if the video outlasts its cues."""
         return self.scene_captions or tuple(cue.text for cue in self.cues or ()) or ("",)
 
+    def has_lost(self, stored_captions: tuple[str, ...]) -> bool:
+        """Whether the subtitles that gave these captions have gone."""
+        return self.cues is None and self.scene_captions is None and any(stored_captions)
+
 
 class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     id: str
@@ -63,6 +68,7 @@ class Dataset(Struct):
     clips: list[Clip] = []
     questions: list[Question] = []
     notes: Counter[str] = field(default_factory=Counter)  # what was left out or assumed, and how often
+    split_by_us: set[str] = set()  # the ids of the questions whose split the tables do not give
 
 
 class Preprocess(Struct, frozen=True):
@@ -93,6 +99,11 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
         """Equal for features that were made in the same way. Checkpoints hold it, so its recipe is fixed."""
         values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
         return fingerprint(*values, self.width)
+
+    @property
+    def is_unnamed_import(self) -> bool:
+        """Nothing says which model made such features, so only the files themselves can show that two are alike."""
+        return self.backbone.startswith(UNNAMED_IMPORT)
 
     @property
     def dtype(self) -> str:

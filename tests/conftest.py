@@ -2,9 +2,19 @@ import os
 from pathlib import Path
 
 import pytest
+from imageio_ffmpeg import get_ffmpeg_exe
 
 from tests.media import make_gif
 from vqa_pipe.pipeline import extract
+
+# `make check` leaves these out, since they start many processes, train at length or run real weights.
+SLOW_FILES = "cluster/ faults learning modern pages fuzz package datasets/test_more test_features".split()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames or any(name in item.nodeid.partition("::")[0] for name in SLOW_FILES):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -51,3 +61,11 @@ def options(tmp_path_factory, tiny):
 def unbroken(tmp_path_factory, options):
     """Their store, from one undisturbed local run."""
     return extract(**options, out=tmp_path_factory.mktemp("store")).store
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ffmpeg_on_path(tmp_path_factory):
+    """Subtitle tracks inside a video are read by the ffmpeg program."""
+    folder = tmp_path_factory.mktemp("bin")
+    (folder / "ffmpeg").symlink_to(get_ffmpeg_exe())
+    os.environ["PATH"] += f":{folder}"

@@ -1,15 +1,13 @@
 """Media that the tests make, and the ffmpeg program as an independent reference for what they show."""
 
-import json
 import math
-import shutil
+import re
 import subprocess
 from fractions import Fraction
 from functools import cache
 
-import ffmpeg
 import numpy as np
-import pytest
+from imageio_ffmpeg import get_ffmpeg_exe
 from PIL import Image
 
 
@@ -21,14 +19,12 @@ def make_video(path, seconds=2.0, rate=10, size="96x64", seed=0, filters=(), arg
     return path
 
 
-def require_ffmpeg():
-    if not shutil.which("ffmpeg"):
-        pytest.skip("needs the ffmpeg program")
-
-
-def run_ffmpeg(*args):
-    require_ffmpeg()
-    subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-y", *map(str, args)], check=True)
+def run_ffmpeg(*args, level="error"):
+    """The program comes from the wheel imageio-ffmpeg, so every machine has the same current reference."""
+    command = [get_ffmpeg_exe(), "-nostdin", "-nostats", "-v", level, "-y", *map(str, args)]
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return done
 
 
 def make_gif(path, frames=5, seed=0, delays=100, size=(24, 16)):
@@ -50,40 +46,49 @@ def write_srt(path, cues):
 
 
 @cache
-def _best_stream(path):
-    require_ffmpeg()
-    probe = ffmpeg.probe(f"file:{path}")
-    streams = [s for s in probe["streams"] if s["codec_type"] == "video" and not s["disposition"]["attached_pic"]]
-    return max(streams, key=lambda s: s["width"] * s["height"]), Fraction(probe["format"].get("start_time", "0"))
+def _decoded(path):
+    """The largest video stream's number, and what a full decode says of each of its frames."""
+    header = run_ffmpeg("-i", f"file:{path}", *"-map 0:V -c copy -t 0 -f null -".split(), level="info").stderr
+    inputs = header.decode(errors="replace").partition("Stream mapping")[0]
+    streams = re.findall(r"Stream #0:(\d+).*: Video: .*?, (\d+)x(\d+)(?!.*attached pic)", inputs)
+    index = max(streams, key=lambda stream: int(stream[1]) * int(stream[2]))[0]
+    decode = f"-map 0:{index} -vf showinfo=checksum=0 -fps_mode passthrough -f null -".split()
+    log = run_ffmpeg("-copyts", "-i", f"file:{path}", *decode, level="info").stderr.decode(errors="replace")
+    tick = Fraction(re.search(r"config in time_base: (\d+/\d+)", log)[1])
+    start = Fraction((re.search(r"Duration: .*start: (-?[\d.]+)", log) or [0, 0])[1])
+    frames = re.findall(r"n: *\d+ pts: *(\S+) .* fmt:(\w+) .*sar:(\d+)/(\d+) s:(\d+)x(\d+)", log)
+    return (
+        index,
+        [
+            {
+                "time": None if pts == "NOPTS" else float(int(pts) * tick - start),
+                "alpha": bool(re.search("rgba|bgra|argb|pal8|yuva", layout)),
+                "aspect": Fraction(int(above), int(below)) if int(above) else 1,
+                "size": (int(width), int(height)),
+            }
+            for pts, layout, above, below, width, height in frames
+        ],
+        bool(re.search(r"rotation of -?90", inputs)),
+    )
 
 
-@cache
 def reference_times(path):
     """Each frame's time from the container's start, by a full decode."""
-    stream, start = _best_stream(path)
-    command = f"ffprobe -v error -select_streams {stream['index']} -show_entries frame=best_effort_timestamp -of json"
-    frames = json.loads(subprocess.run([*command.split(), f"file:{path}"], capture_output=True).stdout)["frames"]
-    stamps = [frame.get("best_effort_timestamp") for frame in frames]
-    return [None if stamp is None else float(stamp * Fraction(stream["time_base"]) - start) for stamp in stamps]
+    return [frame["time"] for frame in _decoded(path)[1]]
 
 
 def reference_frames(path, indices):
     """Frames by their number in a full decode: rotated, with square pixels, on black."""
-    stream, _ = _best_stream(path)
-    wanted = sorted(set(indices))
-    width, height = stream["width"], stream["height"]
-    aspect = Fraction(stream.get("sample_aspect_ratio", "1:1").replace(":", "/").replace("0/1", "1/1"))
-    width = round(width * aspect)
-    if any(abs(side.get("rotation", 0)) == 90 for side in stream.get("side_data_list", [])):
-        width, height = height, width
-    layout = "rgba" if stream["codec_name"] in ("gif", "png") else "rgb24"
-    data, _ = (
-        ffmpeg.input(f"file:{path}")[str(stream["index"])]
-        .filter("select", "+".join(f"eq(n,{index})" for index in wanted))
-        .filter("scale", width, height)
-        .output("pipe:", format="rawvideo", pix_fmt=layout, fps_mode="passthrough")
-        .run(quiet=True)
-    )
+    index, (first, *_), on_its_side = _decoded(path)
+    wanted, (width, height) = sorted(set(indices)), first["size"]
+    if on_its_side:
+        height = round(height / first["aspect"])
+    else:
+        width = round(width * first["aspect"])
+    layout = "rgba" if first["alpha"] else "rgb24"
+    graph = f"select='{'+'.join(f'eq(n,{number})' for number in wanted)}',scale={width}:{height}"
+    output = f"-map 0:{index} -vf {graph} -pix_fmt {layout} -fps_mode passthrough -f rawvideo -".split()
+    data = run_ffmpeg("-i", f"file:{path}", *output).stdout
     frames = np.frombuffer(data, np.uint8).reshape(len(wanted), height, width, -1)
     if layout == "rgba":
         frames = (frames[..., :3] * (frames[..., 3:] / 255)).round().astype(np.uint8)

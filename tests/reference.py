@@ -68,7 +68,8 @@ def read_with_zarr(path, clip_id):
 
 def assert_same_stores(path, expected_path):
     store, expected = open_store(path), open_store(expected_path)
-    assert (store.clip_ids, store.failures, store.root) == (expected.clip_ids, expected.failures, expected.root)
+    assert (store.clip_ids, store.failures) == (expected.clip_ids, expected.failures)
+    assert (store.dataset, store.root.settings) == (expected.dataset, expected.root.settings)
     assert (store.questions(), store.text().fingerprint) == (expected.questions(), expected.text().fingerprint)
     for clip_id in store.clip_ids:
         clip, other = store.clip(clip_id), expected.clip(clip_id)

@@ -16,7 +16,7 @@ from vqa_pipe.pipeline.store.writer import Computed, PartWriter, prepare_store
 def computed(clip_id, features, captions=()):
     rows = range(len(features))
     slots = Slots((clip_id,), (0,) * len(rows), tuple(rows), tuple(row / 10 for row in rows))
-    return Computed(features, slots, tuple(captions), plan="", stamp="", content="")
+    return Computed(features, slots, tuple(captions), plan="", stamp="", content=fingerprint(features.tobytes()))
 
 
 def build_store(path, features, questions=(), captions=None, *, dataset="folder", word_vectors="none", training=None):
@@ -41,6 +41,6 @@ def build_store(path, features, questions=(), captions=None, *, dataset="folder"
     for start in range(0, len(ids), 500):
         writer.write({c: computed(c, features[c], captions[c] if captions else ()) for c in ids[start : start + 500]})
     store = open_store(path)
-    work = plan_text(manifest, Dataset(questions=list(questions)), store, store.entries, overwrite=True)
+    work = plan_text(manifest, Dataset(questions=list(questions)), store, store.entries, {}, None)
     write_text(store.files, work.compute(), work.old)
     return open_store(path)

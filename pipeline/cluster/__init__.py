@@ -23,5 +23,5 @@ def cluster_executor(
         return
     from vqa_pipe.pipeline.cluster.executor import WorkerExecutor
 
-    with place.connected() as connected, WorkerExecutor(connected) as executor:
+    with place.connected() as workers, WorkerExecutor(workers) as executor:
         yield executor

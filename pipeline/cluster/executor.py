@@ -1,6 +1,5 @@
 """A `concurrent.futures.Executor` that gives each worker one call at a time, as a training run needs."""
 
-import operator
 import queue
 import threading
 from collections.abc import Callable
@@ -9,17 +8,27 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from distributed import Client
-
 from vqa_pipe.pipeline.cluster.workers import MOST_LOSSES, POLL_SECONDS, Worker, WorkerLost, Workers
 from vqa_pipe.pipeline.errors import Stopped
 
 
-class WorkerExecutor(Executor):
-    """A call whose worker is lost is made again on another. Calls still running at `shutdown` are abandoned."""
+def _with_threads(threads: int, call: Callable[[], Any]) -> Any:
+    """Dask starts its workers with OMP_NUM_THREADS=1, but this call has the worker to itself."""
+    import torch
 
-    def __init__(self, client: Client) -> None:
-        self._workers, self._closed = Workers(client), threading.Event()
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        return call()
+    finally:
+        torch.set_num_threads(before)
+
+
+class WorkerExecutor(Executor):
+    """A call whose worker is lost is made again on another. Calls still running at `shutdown` are told to stop."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._closed = workers, threading.Event()
         self._calls: queue.Queue[tuple[Future[Any], Callable[[], Any], int]] = queue.Queue()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -54,7 +63,7 @@ class WorkerExecutor(Executor):
             if not losses and not future.set_running_or_notify_cancel():
                 continue
             try:
-                future.set_result(worker.call(operator.call, call))
+                future.set_result(worker.call(_with_threads, worker.threads, call))
             except WorkerLost:
                 if losses + 1 < MOST_LOSSES:
                     self._calls.put((future, call, losses + 1))

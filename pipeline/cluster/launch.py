@@ -8,17 +8,18 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from dask.utils import parse_bytes
 from distributed import LocalCluster, Security, Status
 from msgspec import Meta, Struct
 
 from vqa_pipe.pipeline.datasets.manifest import read_toml
-from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.run.local import usable_cores
 
 log = logging.getLogger(__name__)
@@ -45,8 +46,11 @@ def _credentials(parent: str | None = None) -> Iterator[Security]:
 
 
 @contextmanager
-def device_workers(devices: list[str], cores: int | None) -> Iterator[LocalCluster]:
-    """One worker for each device, on loopback. They are plain subprocesses, so the user's script is not run again."""
+def device_workers(devices: list[str], cores: int | None) -> Iterator[tuple[LocalCluster, Callable[[], None]]]:
+    """One worker for each device, on loopback, and a check that raises `Stopped` once they have all ended.
+
+    They are plain subprocesses, so the user's script is not run again.
+    """
     threads = max(1, (cores or usable_cores()) // len(devices))
     with ExitStack() as stack:
         security = stack.enter_context(_credentials())
@@ -59,6 +63,7 @@ def device_workers(devices: list[str], cores: int | None) -> Iterator[LocalClust
         command += [f"--local-directory={stack.enter_context(tempfile.TemporaryDirectory(prefix='vqa-pipe-'))}"]
         command += [f"{flag}={getattr(security, name)}" for flag, name in _WORKER_FILES.items()]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        logs, workers = stack.enter_context(tempfile.TemporaryFile("a+b")), []
         for device in devices:
             index = int(device.partition(":")[2] or 0)
             gpu = "" if device == "cpu" else visible.split(",")[index] if visible else str(index)
@@ -66,12 +71,21 @@ def device_workers(devices: list[str], cores: int | None) -> Iterator[LocalClust
                 command,
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu},
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stdout=logs,
+                stderr=logs,
                 start_new_session=True,
             )
             stack.callback(_kill_group, worker)
-        yield cluster
+            workers.append(worker)
+
+        def check_alive() -> None:
+            if all(worker.poll() is not None for worker in workers):
+                logs.seek(0)
+                with tempfile.NamedTemporaryFile(prefix="vqa-pipe-workers-", suffix=".log", delete=False) as kept:
+                    shutil.copyfileobj(logs, kept)
+                raise Stopped(f"all the workers on this machine have ended; their log is {kept.name}")
+
+        yield cluster, check_alive
 
 
 def _kill_group(leader: subprocess.Popen[bytes]) -> None:
@@ -89,6 +103,7 @@ class BatchConfig(Struct, forbid_unknown_fields=True):
     memory: str
     walltime: Annotated[str, Meta(pattern=r"^[0-9]+:[0-5][0-9]:[0-5][0-9]$")]
     host: str | None = None  # this machine's address as the nodes reach it
+    parallel_environment: Annotated[str, Meta(pattern=r"^[\w.*-]+$")] = "smp"  # SGE's name for cores on one node
     options: dict[str, Any] = {}  # for dask-jobqueue's class of that kind
 
     def arguments(self) -> dict[str, Any]:
@@ -97,20 +112,34 @@ class BatchConfig(Struct, forbid_unknown_fields=True):
         # Retire with time to spare for starting up and writing a last part, and not all at the same moment.
         spare = min(total / 4, 600)
         lifetime = [f"--lifetime={total - spare:.0f}s", f"--lifetime-stagger={spare / 4:.0f}s"]
-        return self.options | {
-            "cores": self.cores,
-            "memory": self.memory,
-            "walltime": f"{hours:02}:{minutes:02}" if self.kind == "lsf" else self.walltime,
-            "processes": 1,  # several would share the job's GPU
-            "scheduler_options": _SCHEDULER | ({"host": self.host} if self.host else {}),
-            "worker_extra_args": [*lifetime, *_WORKER_FLAGS, *self.options.get("worker_extra_args", [])],
-        }
+        return (
+            self.options
+            | (self._sge_requests() if self.kind == "sge" else {})
+            | {
+                "cores": self.cores,
+                "memory": self.memory,
+                "walltime": f"{hours:02}:{minutes:02}" if self.kind == "lsf" else self.walltime,
+                "processes": 1,  # several would share the job's GPU
+                "scheduler_options": _SCHEDULER | ({"host": self.host} if self.host else {}),
+                "worker_extra_args": [*lifetime, *_WORKER_FLAGS, *self.options.get("worker_extra_args", [])],
+            }
+        )
+
+    def _sge_requests(self) -> dict[str, Any]:
+        """dask-jobqueue asks SGE for neither cores nor memory. SGE counts memory for each core."""
+        directives = list(self.options.get("job_extra_directives", []))
+        if self.cores > 1 and not any("-pe" in directive.split() for directive in directives):
+            directives.append(f"-pe {self.parallel_environment} {self.cores}")
+        if not any(name in f"{self.options.get('resource_spec')} {directives}" for name in ("mem=", "mem_free=")):
+            directives.append(f"-l mem_free={-(-parse_bytes(self.memory) // self.cores // 2**20)}M")
+        return {"job_extra_directives": directives}
 
 
 def read_batch_config(path: Path) -> BatchConfig:
     try:
         config = msgspec.convert(read_toml(path), BatchConfig, strict=False)
-    except msgspec.ValidationError as error:
+        parse_bytes(config.memory)
+    except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"{path}: {str(error).replace('$.', '')}") from None
     if taken := _OURS & config.options.keys():
         raise InputError(f"{path}: [options] cannot set `{min(taken)}`")

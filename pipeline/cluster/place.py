@@ -13,18 +13,9 @@ from typing import TYPE_CHECKING, Any
 from vqa_pipe.pipeline.errors import InputError, cause
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from vqa_pipe.pipeline.cluster.workers import Workers
 
 _CONNECT_SECONDS = 15
-
-
-def local_devices(device: str) -> list[str]:
-    """What --device names: a list with commas, or under `auto` every GPU if there are several."""
-    import torch
-
-    if device == "auto" and torch.cuda.device_count() > 1:
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return device.replace(" ", "").split(",")
 
 
 @dataclass(frozen=True)
@@ -49,16 +40,17 @@ class Place:
         return not self.is_named and len(self.devices) < 2
 
     @contextmanager
-    def connected(self) -> Iterator["Client"]:
-        """A client. Whatever is started for it is stopped afterwards; what the user started is left running."""
+    def connected(self) -> Iterator["Workers"]:
+        """Whatever is started here is stopped afterwards; what the user started is left running."""
         from distributed import Client
 
         from vqa_pipe.pipeline.cluster.launch import batch_jobs, device_workers
+        from vqa_pipe.pipeline.cluster.workers import Workers
 
         if self.client:
             if not isinstance(self.client, Client) or self.client.status != "running":
                 raise InputError("`client` must be a running dask.distributed.Client")
-            yield self.client
+            yield Workers(self.client)
             return
         with ExitStack() as stack:
             # Dask logs tracebacks for what we survive, such as a lost worker; our own messages say what matters.
@@ -66,15 +58,17 @@ class Place:
                 stack.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
                 logging.getLogger(name).setLevel(logging.CRITICAL + 1)
             target: Any = self.scheduler or (self.scheduler_file and _address_in(self.scheduler_file))
-            if not target:
-                launch = batch_jobs(Path(self.cluster)) if self.cluster else device_workers(self.devices, self.cores)
-                target = stack.enter_context(launch)
+            check_alive = None
+            if self.cluster:
+                target = stack.enter_context(batch_jobs(Path(self.cluster)))
+            elif not target:
+                target, check_alive = stack.enter_context(device_workers(self.devices, self.cores))
             try:
                 client = Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
             except (OSError, ValueError, TypeError, RuntimeError) as error:
                 raise InputError(f"cannot reach the Dask scheduler {target}: {cause(error)}") from None
             stack.callback(client.close, timeout=2)
-            yield client
+            yield Workers(client, check_alive)
 
 
 def _address_in(path: str) -> str:

@@ -9,11 +9,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 from vqa_pipe.pipeline.cluster import remote
 from vqa_pipe.pipeline.cluster.place import Place
-from vqa_pipe.pipeline.cluster.workers import MOST_LOSSES, POLL_SECONDS, Worker, WorkerLost, Workers
+from vqa_pipe.pipeline.cluster.workers import MOST_LOSSES, POLL_SECONDS, Worker, WorkerLost
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.records import Clip
 from vqa_pipe.pipeline.run.task import Outcome, Task, expected_slots
@@ -60,7 +59,7 @@ class ClusterRunner:
         self._setup = setup
         self._ready: set[str] = set()
         with ExitStack() as stack:
-            self._workers = Workers(stack.enter_context(place.connected()))
+            self._workers = stack.enter_context(place.connected())
             stack.callback(self._release)
             while not self._ready:
                 if not self._workers.refresh() and not self._workers.present:
@@ -141,10 +140,9 @@ class ClusterRunner:
             if not clips:
                 worker.gone.wait(POLL_SECONDS)  # another's work may yet come back
                 continue
-            known = {clip.id: task.known_failures[clip.id] for clip in clips if clip.id in task.known_failures}
             started = time.monotonic()
             try:
-                share = replace(task, clips=clips, known_failures=known)
+                share = task.share(clips)
                 reports.put((clips, worker.call(remote.extract_clips, self._setup.run, worker.address, share)))
             except Exception as error:
                 reports.put((clips, error))

@@ -15,10 +15,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, Status, get_worker
 from distributed.comm import get_address_host
 
+from vqa_pipe.pipeline.devices import assigned_gpu
 from vqa_pipe.pipeline.errors import Stopped
+from vqa_pipe.pipeline.interruption import stop_check
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,12 +36,20 @@ class WorkerLost(Exception):
 
 
 def _on_worker(rank: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Dask assigns no GPU. Workers of one machine that see several each take another."""
-    import torch
+    """Dask assigns no GPU, and never interrupts a call, even when its client or its worker has left."""
+    worker = get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
 
-    if torch.cuda.device_count() > 1:
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    return function(*arguments)
+    def stop_if_unwanted() -> None:
+        if task.state == "cancelled" or worker.status not in (Status.running, Status.paused):
+            raise WorkerLost
+
+    token = stop_check.set(stop_if_unwanted)
+    try:
+        with assigned_gpu(rank):
+            return function(*arguments)
+    finally:
+        stop_check.reset(token)
 
 
 @dataclass
@@ -77,8 +87,9 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, check_alive: Callable[[], None] | None = None) -> None:
+        """`check_alive` raises `Stopped` if no worker will ever join."""
+        self.client, self._check_alive = client, check_alive
         self.present: dict[str, Worker] = {}
         self._remind_at = time.monotonic() + 5
 
@@ -99,6 +110,8 @@ class Workers:
             rank = next(rank for rank in count() if rank not in ranks)
             self.present[address] = Worker(self.client, address, threads[address], rank)
             joined.append(self.present[address])
+        if not self.present and self._check_alive:
+            self._check_alive()
         if not self.present and time.monotonic() > self._remind_at:
             self._remind_at = time.monotonic() + _REMINDER_SECONDS
             log.info("waiting for a worker to join %s", self.client.scheduler.address)

@@ -33,7 +33,7 @@ def scan(root: Path, manifest: Manifest) -> Dataset:
         raise InputError(f"{error.filename or root}: {cause(error)}") from None
     if not dataset.clips:
         raise InputError(f"{root} holds no videos of the dataset {manifest.name}: check --root")
-    return Dataset([_storable(clip) for clip in dataset.clips], dataset.questions, +dataset.notes)
+    return replace(dataset, clips=[_storable(clip) for clip in dataset.clips], notes=+dataset.notes)
 
 
 def _storable(clip: Clip) -> Clip:

@@ -20,8 +20,7 @@ _LANGUAGE_TAG = re.compile(r"([a-z]{2,12}([-_][a-z0-9]{2,8})*)(\.(sdh|cc|hi|forc
 
 
 def read(root: Path, manifest: Manifest) -> Dataset:
-    top, dataset = require(root, manifest.layout.videos), Dataset()
-    videos, subtitles = [], []
+    top, videos, subtitles = require(root, manifest.layout.videos), [], []
     for folder, names in walk(top, "."):
         files = [under(folder, name) for name in names]
         found = [file for file in files if suffix(file) in VIDEO_SUFFIXES]
@@ -35,8 +34,8 @@ def read(root: Path, manifest: Manifest) -> Dataset:
         subtitles = [
             under(folder, name) for folder, names in walked for name in names if suffix(name) in SUBTITLE_SUFFIXES
         ]
-    if path := find_questions(root, manifest):
-        dataset.questions = read_questions(path, top, videos, manifest, dataset.notes)
+    path = find_questions(root, manifest)
+    dataset = read_questions(path, top, videos, manifest) if path else Dataset()
     asked = {question.clips[0] for question in dataset.questions}
     if manifest.imported is not None:  # a feature file may be named for its video's stem
         videos = list({*videos} - {PurePosixPath(video).stem for video in asked} | asked)

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from vqa_pipe.pipeline.datasets.layout import Listing, folded, inside_root, requ
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, as_integer, read_json, read_table
 from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Question, Split
+from vqa_pipe.pipeline.records import Dataset, Question, Split
 
 _NAMES = ("questions.csv", "questions.tsv", "questions.jsonl", "questions.json")
 _SPLITS: dict[str, Split] = {
@@ -38,15 +39,16 @@ def find_questions(root: Path, manifest: Manifest) -> Path | None:
     return root / found[0] if found else None
 
 
-def read_questions(path: Path, top: Path, videos: list[str], manifest: Manifest, notes: Counter[str]) -> list[Question]:
+def read_questions(path: Path, top: Path, videos: list[str], manifest: Manifest) -> Dataset:
+    """A dataset that has no clips yet."""
     if path.suffix.lower() in (".json", ".jsonl"):
         rows = list(read_json(path, manifest.encodings))
     else:
         rows = list(read_table(path, ("video", "question", "answer"), manifest.encodings))
     if not rows:
         raise InputError(f"{path} holds no questions: add some, or remove the file")
-    finder, unique, asked = _VideoFinder(top, videos), UniqueIds(), Counter[str]()
-    questions = []
+    finder, unique, asked = _VideoFinder(top, videos, manifest.stored), UniqueIds(), Counter[str]()
+    questions, split_by_us = [], set()
     for row in rows:
         video, options = finder.find(row), _options(row)
         asked[video] += 1
@@ -66,25 +68,35 @@ def read_questions(path: Path, top: Path, videos: list[str], manifest: Manifest,
                 origin="questions",
             )
         )
-    return _typed_answers(rows, _one_split_per_video(rows, questions), manifest, notes)
+        if not split:
+            split_by_us.add(questions[-1].id)
+    return Dataset(questions=_typed_answers(rows, questions, manifest), split_by_us=split_by_us)
 
 
 class _VideoFinder:
-    """The clip that a row names: exactly, or else in another letter case or without its extension."""
+    """The clip that a row names: exactly, or else in another letter case or without its extension.
 
-    def __init__(self, top: Path, videos: list[str]) -> None:
+    A stored clip whose video has gone is found in the same way, if no video fits.
+    """
+
+    def __init__(self, top: Path, videos: list[str], stored: Sequence[str]) -> None:
         self._top, self._videos = os.path.abspath(top) + "/", set(videos)
-        self._loosely = defaultdict(list)
-        for video in videos:
-            for name in {folded(video), folded(posixpath.splitext(video)[0])}:
-                self._loosely[name].append(video)
+        self._loosely = _by_loose_name(set(stored) - self._videos) | _by_loose_name(videos)
 
     def find(self, row: Row) -> str:
         name = inside_root(row, row.name("video").removeprefix(self._top))
         matches = [name] if name in self._videos else self._loosely.get(folded(name), [name])
-        if len(matches) > 1:
-            raise row.error(f"`video` {name} could be {' or '.join(matches[:2])}: give its whole name")
-        return matches[0]
+        if len(matches) > 1 and name not in matches:
+            raise row.error(f"`video` {name} could be {' or '.join(sorted(matches)[:2])}: give its whole name")
+        return name if name in matches else matches[0]
+
+
+def _by_loose_name(videos: Iterable[str]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for video in videos:
+        for name in {folded(video), folded(posixpath.splitext(video)[0])}:
+            found[name].append(video)
+    return found
 
 
 def _options(row: Row) -> tuple[str, ...]:
@@ -101,22 +113,10 @@ def _options(row: Row) -> tuple[str, ...]:
     return tuple(options)
 
 
-def _one_split_per_video(rows: list[Row], questions: list[Question]) -> list[Question]:
-    """A row with no split follows the other rows of its video, so that the fixed split cannot cause a leak."""
-    given = [bool(row.text("split", required=False)) for row in rows]
-    splits = {question.clips: question.split for question, named in zip(questions, given, strict=True) if named}
-    return [
-        question if named else replace(question, split=splits.get(question.clips, question.split))
-        for question, named in zip(questions, given, strict=True)
-    ]
-
-
-def _typed_answers(
-    rows: list[Row], questions: list[Question], manifest: Manifest, notes: Counter[str]
-) -> list[Question]:
+def _typed_answers(rows: list[Row], questions: list[Question], manifest: Manifest) -> list[Question]:
     """Answers as option indices, as counts where all of a task's open answers are whole numbers, or else as words."""
     choices = [(row, q.options) for row, q in zip(rows, questions, strict=True) if q.options and q.answer is not None]
-    indices = iter(option_indices(choices, manifest.answers, notes))
+    indices = iter(option_indices(choices, manifest.answers))
     worded = {q.task for q in questions if not q.options and q.answer is not None and _count(str(q.answer)) is None}
     typed = []
     for question in questions:

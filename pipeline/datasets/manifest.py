@@ -64,6 +64,7 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     layout: Layout = Layout()
     split: SplitRule = SplitRule()
     imported: tuple[str, ...] | None = None  # set by --features: the clips that need no videos
+    stored: tuple[str, ...] = ()  # set by `extract`: the store's clips, which questions may name without their videos
     training: dict[str, Any] = {}
 
     def __post_init__(self) -> None:

@@ -40,9 +40,8 @@ def read(root: Path, manifest: Manifest) -> Dataset:
     folders = {
         episode: under(manifest.layout.videos, f"{volume or '.'}/{episode}") for episode, volume in volumes.items()
     }
-    return Dataset(
-        [_episode(root, name, folders[name], manifest) for name in sorted(folders, key=natural_key)], questions
-    )
+    clips = [_episode(root, name, folders[name], manifest) for name in sorted(folders, key=natural_key)]
+    return Dataset(clips, questions, split_by_us={question.id for question in questions})
 
 
 def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
@@ -51,28 +50,22 @@ def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
         int(match[1]): name for name in listing.names if (match := re.fullmatch(r"([0-9]{1,6})\.gif", name, re.I))
     }
     subtitles = listing.get("subtitles.txt")
-    if subtitles and not scenes and manifest.imported is not None:
-        lines = (
-            read_text_file(root / folder / subtitles, manifest.encodings, manifest.subtitle_encoding)
-            .removesuffix("\n")
-            .split("\n")
-        )
-        return Clip(episode, (f"{folder}/{subtitles}",), scene_captions=tuple(map(strip_markup, lines)))
-    if not scenes or subtitles is None:
-        absent = folder if not listing.names else f"{folder}/{'subtitles.txt' if scenes else '1.gif'}"
+    imported = not scenes and manifest.imported is not None  # then the features' rows count the scenes
+    if not (scenes or imported) or subtitles is None:
+        absent = folder if not listing.names else f"{folder}/{'subtitles.txt' if scenes or imported else '1.gif'}"
         return Clip(episode, (), problem=f"{absent} is missing", missing=True)
     if 0 in scenes:
         return Clip(episode, (), problem=f"{folder} has a {scenes[0]}, but scenes are numbered from 1")
-    if gaps := sorted(set(range(1, max(scenes))) - scenes.keys()):
+    if gaps := sorted(set(range(1, max(scenes, default=0))) - scenes.keys()):
         return Clip(episode, (), problem=f"scene {folder}/{gaps[0]}.gif is missing", missing=True)
     try:
         text = read_text_file(root / folder / subtitles, manifest.encodings, manifest.subtitle_encoding)
     except InputError as error:
         return Clip(episode, (), problem=str(error))
     lines = text.removesuffix("\n").split("\n")
-    while len(lines) > len(scenes) and not lines[-1].strip():
+    while not imported and len(lines) > len(scenes) and not lines[-1].strip():
         lines.pop()  # blank lines past the last scene
-    if len(lines) != len(scenes):
+    if not imported and len(lines) != len(scenes):
         problem = (
             f"{folder}/{subtitles} has {len(lines)} lines for {len(scenes)} scenes: each needs one line and one GIF"
         )
@@ -81,5 +74,5 @@ def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
         return Clip(
             episode, (), problem=f"{folder}/{subtitles} has a line of over {limits.SENTENCE_CHARACTERS:,} characters"
         )
-    sources = tuple(f"{folder}/{scenes[number]}" for number in sorted(scenes))
+    sources = tuple(f"{folder}/{scenes[number]}" for number in sorted(scenes)) or (f"{folder}/{subtitles}",)
     return Clip(episode, sources, scene_captions=tuple(map(strip_markup, lines)))

@@ -45,7 +45,8 @@ def read(root: Path, manifest: Manifest) -> Dataset:
         raise InputError(f"{folder}: its tables hold no questions")
     gifs, prefix = Listing(root / manifest.layout.videos), manifest.layout.videos
     names = sorted({question.clips[0] for question in questions})
-    return Dataset([Clip(gif, (under(prefix, gifs.get(f"{gif}.gif") or f"{gif}.gif"),)) for gif in names], questions)
+    clips = [Clip(gif, (under(prefix, gifs.get(f"{gif}.gif") or f"{gif}.gif"),)) for gif in names]
+    return Dataset(clips, questions, split_by_us={question.id for question in questions if question.split != "test"})
 
 
 def _answer(row: Row, task: str) -> int | str:

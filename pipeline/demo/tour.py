@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vqa_pipe.pipeline.demo.datasets import FRAMES, Maker, render, short_clip, story
+from vqa_pipe.pipeline.devices import choose_device
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.report.console import columns, extraction_lines
 from vqa_pipe.pipeline.report.inspect import inspect
@@ -19,7 +20,6 @@ from vqa_pipe.pipeline.store.reader import open_store
 from vqa_pipe.pipeline.training.console import figure, metric_of
 from vqa_pipe.pipeline.training.evaluate import evaluate
 from vqa_pipe.pipeline.training.train import train
-from vqa_pipe.pipeline.vision.embedder import choose_device
 from vqa_pipe.pipeline.vision.weights import find_weights
 
 log = logging.getLogger(__name__)
@@ -138,11 +138,11 @@ def learn(top: Path, part: Part, device: str) -> Iterator[dict[str, Any]]:
 
 
 def demo_lines(result: dict[str, Any]) -> Iterator[str]:
-    rows = [("run", "model", "on held-out clips", "chance", "by what the question needs")]
+    rows = [("run", "model", "on held-out clips", "best blind rule", "by what the question needs")]
     for run in sorted(result["runs"], key=lambda run: (run["model"], run["task"])):
         metric = metric_of(run)
         by_type = ", ".join(f"{name} {figure(part[metric], metric)}" for name, part in run["by_type"].items())
-        scores = f"{metric} {figure(run[metric], metric)}", figure(run["baselines"]["chance"], metric)
+        scores = f"{metric} {figure(run[metric], metric)}", figure(run["baselines"][run["strongest_baseline"]], metric)
         rows.append((run["run"], f"{run['model'].upper()} {run['variant']}", *scores, by_type))
     yield from columns(rows)
     yield f"Done in {result['seconds']:.0f} s, with features from {result['backbone']}."

@@ -1,16 +1,15 @@
 """`export`: a store's features as files that NumPy or h5py alone can read."""
 
+import io
 import os
 import posixpath
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vqa_pipe.pipeline.errors import InputError, Stopped, cause
+from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.outputs import check_out, receipted
 from vqa_pipe.pipeline.store.reader import Store, open_store
 
 SUFFIXES = {"npy": "-npy", "hdf5": ".hdf5", "tgif-hdf5": "-tgif.hdf5"}
@@ -24,24 +23,21 @@ def export(
     if format not in SUFFIXES:
         raise InputError(f"there is no format {format!r}: choose from {', '.join(SUFFIXES)}")
     opened = open_store(store)
+    opened.check_complete()
     if not opened.clip_ids:
         raise InputError(f"{opened.url} holds no complete clip")
     names = _tgif_keys(opened) if format == "tgif-hdf5" else {clip: _file_name(clip) for clip in opened.clip_ids}
     if format == "hdf5" and (outer := set(names.values()) & {posixpath.dirname(name) for name in names.values()}):
         raise InputError(f"clip {min(outer)} has another clip inside it, which HDF5 cannot hold: use --format npy")
-    path = Path(out or Path(opened.url).stem + SUFFIXES[format]).absolute()
-    _check_free(path, format, overwrite)
-    with _staged(path) as staged:
+    path = check_out(out or Path(opened.url).stem + SUFFIXES[format], folder=format == "npy", overwrite=overwrite)
+    with receipted(path) as staged:
         if format == "npy":
             for clip, name in names.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                np.save(staged / f"{name}.npy", opened.clip(clip).features)
+                np.save(data := io.BytesIO(), opened.clip(clip).features)  # on a file, it can miss a full disk
+                (staged / f"{name}.npy").write_bytes(data.getbuffer())
         else:
-            import h5py
-
-            with h5py.File(staged, "w") as file:
-                for clip, name in names.items():
-                    file[name] = opened.clip(clip).features
+            _write_hdf5(staged, opened, names)
     failed = [{"clip": clip, "reason": reason} for clip, reason in opened.failures.items()]
     return {"out": str(path), "format": format, "clips": len(names), "failed": failed}
 
@@ -62,27 +58,35 @@ def _tgif_keys(store: Store) -> dict[str, str]:
     return {clip: keys[clip] for clip in store.clip_ids}
 
 
-def _check_free(path: Path, format: str, overwrite: bool) -> None:
-    if not os.path.lexists(path) or (format == "npy" and path.is_dir() and not os.listdir(path)):
-        return
-    if format == "npy":
-        ours = path.is_dir() and all(file.suffix == ".npy" or file.is_dir() for file in path.rglob("*"))
-    else:
-        ours = path.is_file()
-    if not ours:
-        raise InputError(f"{path} holds something other than an export, and is left as it is: name another --out")
-    if not overwrite:
-        raise InputError(f"{path} exists: name another --out, or give --overwrite")
+class _ForgivingFile(io.FileIO):
+    """Keeps the error of a failed write from HDF5, which would crash while closing the file."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = self.error or error
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
 
 
-@contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-            yield Path(folder, "new")
-            if path.is_dir():
-                path.rename(Path(folder, "old"))
-            Path(folder, "new").replace(path)
-    except (OSError, RuntimeError) as error:  # h5py raises the latter for a full disk
-        raise Stopped(f"cannot write {path}: {cause(error)}") from None
+def _write_hdf5(path: Path, store: Store, names: dict[str, str]) -> None:
+    import h5py
+
+    with _ForgivingFile(path, "w+") as stream, h5py.File(stream, "w") as file:
+        for clip, name in names.items():
+            file[name] = store.clip(clip).features
+            if stream.error:
+                break
+    if stream.error:
+        raise stream.error

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.errors import ClipError, InputError
 from vqa_pipe.pipeline.exchange.sources import FeatureFiles
-from vqa_pipe.pipeline.records import Clip, Dataset, FrameSettings, Slots
+from vqa_pipe.pipeline.records import UNNAMED_IMPORT, Clip, Dataset, FrameSettings, Slots
+from vqa_pipe.pipeline.run.origin import conflict
 from vqa_pipe.pipeline.run.settings import new_root
 from vqa_pipe.pipeline.run.survey import Survey
 from vqa_pipe.pipeline.run.task import PART_BYTES, Outcome, Task
 from vqa_pipe.pipeline.store.format import Done, Failed, Root
+from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.writer import Computed
 from vqa_pipe.pipeline.video.sampling import Timeline, choose_frames
 
@@ -28,9 +30,22 @@ _SAMPLED_CLIPS = 50
 class Importer:
     """Stands where a `FrameRequest`, the survey and the engine do when frames are computed."""
 
-    def __init__(self, files: FeatureFiles, manifest: Manifest, steps: int | None) -> None:
-        self._files, self._manifest, self._steps = files, manifest, steps
-        self._names: dict[str, str | None] = {}
+    def __init__(
+        self, files: FeatureFiles, manifest: Manifest, dataset: Dataset, steps: int | None, name: str | None
+    ) -> None:
+        """`name` is that of the model that made the features."""
+        self._files, self._manifest, self._steps, self._is_named = files, manifest, steps, bool(name)
+        self._backbone = f"imported as {name}" if name else UNNAMED_IMPORT + files.path.name
+        self._contents: dict[str | None, str | None] = {None: None}
+        keys = {question.clips[0]: question.video_key for question in dataset.questions}
+        stems = Counter(_stem(clip.id) for clip in dataset.clips)
+        self._names = {
+            clip: files.find([clip, keys.get(clip), f"v_{clip}", _stem(clip) if stems[_stem(clip)] == 1 else None])
+            for clip in (clip.id for clip in dataset.clips)
+        }
+        if not any(self._names.values()):
+            example = f"it names a clip {files.names[0]!r}, and the dataset {dataset.clips[0].id!r}"
+            raise InputError(f"--features {files.path} has none of this dataset's clips: {example}")
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -47,7 +62,6 @@ class Importer:
             "dataset": self._manifest.name,
             "sampling": self._manifest.sampling,
             "frames": steps if self._manifest.sampling == "uniform" else None,
-            "backbone": f"imported from {self._files.path.name}",
             "weights_sha256": "",
             "preprocess": None,
             "precision": "auto" if max(sizes) == 2 else "fp32",
@@ -55,38 +69,80 @@ class Importer:
         }
 
     def known(self) -> dict[str, Any]:
-        return self._settings
+        return self._settings | {"backbone": self._backbone}
 
     def root(self) -> Root:
-        return new_root(self._settings, None)
+        return new_root(self.known(), None)
 
-    def survey(self, dataset: Dataset, clips: Sequence[Clip], entries: Mapping[str, Done]) -> Survey:
-        keys = {question.clips[0]: question.video_key for question in dataset.questions}
-        stems = Counter(_stem(clip.id) for clip in dataset.clips)
-        found, settings = Survey(), self.root().settings
-        assert settings is not None
+    def mark(self, clip: Clip) -> str:
+        content = self._content(self._names.get(clip.id))
+        return f"features:{content}" if content else ""
+
+    def continues(self, store: Store) -> bool:
+        """Whether these files may add to an earlier import. If so, they take its name.
+
+        Without a name of their own they must be the files that it was made from, which others may have joined.
+        """
+        if self._is_named or store.root.settings is None or store.settings.preprocess:
+            return True  # comparing the settings decides
+        stored = store.unlisted | store.entries
+        shared = [(name, stored[clip]) for clip, name in self._names.items() if name and clip in stored]
+        touched = (pair for pair in shared if self._files.stamp(pair[0]) != pair[1].stamp)
+        if any(self._content(name) not in (None, entry.content) for name, entry in touched):
+            return False
+        sample = store.root.origin.sample if store.root.origin and not stored else {}  # an import has just begun
+        if any(conflict(mark, self.mark(Clip(clip, ()))) for clip, mark in sample.items()):
+            return False
+        contents = {entry.content for entry in stored.values()}
+        if stored and not shared and contents.isdisjoint(map(self._content, self._files.names)):
+            return False
+        self._backbone = store.settings.backbone
+        return True
+
+    def contents(self, clips: Iterable[Clip]) -> dict[str, str | None]:
+        return {clip.id: self._content(self._names[clip.id]) for clip in clips}
+
+    def possible_copies(self, clips: Sequence[Clip], entries: Collection[Done]) -> dict[str, str | None]:
+        return self.contents(clips if entries else ())
+
+    def identities(self, clips: Sequence[Clip], entries: Mapping[str, Done]) -> dict[str, str]:
+        return {clip_id: entry.content for clip_id, entry in entries.items()}
+
+    def _content(self, name: str | None) -> str | None:
+        if name is not None and name not in self._contents:
+            self._contents[name] = None
+            with suppress(ClipError), self._files.array(name) as array:
+                self._contents[name] = _hash(np.asarray(array[()]))
+        return self._contents[name]
+
+    def survey(self, clips: Sequence[Clip], store: Store) -> Survey:
+        found, stored, midpoints = Survey(), store.unlisted | store.entries, self._manifest.sampling == "midpoints"
         for clip in clips:
-            names = [clip.id, keys.get(clip.id), f"v_{clip.id}", _stem(clip.id) if stems[_stem(clip.id)] == 1 else None]
-            name = self._names[clip.id] = self._files.find(names)
-            entry = entries.get(clip.id)
-            captions = clip.captions if settings.sampling == "midpoints" else ()
-            if entry and (name is None or (clip.missing and clip.sources)):
-                found.reused += 1
-                found.gone += 1
-            elif name is None:
-                found.failed[clip.id] = f"{self._files.path.name} has no features for it"
-            elif clip.problem and settings.sampling == "midpoints":
-                found.failed[clip.id] = clip.problem
-            elif entry and (entry.stamp, entry.captions) == (self._files.stamp(name), captions):
-                found.reused += 1
-            elif entry and isinstance(now := self._read(clip, settings), Computed) and now.content == entry.content:
-                found.amended[clip.id] = replace(entry, stamp=now.stamp, captions=captions)
-                found.reused += 1
+            name, entry = self._names[clip.id], stored.get(clip.id)
+            problem = (
+                (clip.problem if midpoints else None) if name else f"{self._files.path.name} has no features for it"
+            )
+            stamp = self._files.stamp(name) if name else ""
+            if entry and (entry.stamp == stamp or self._content(name) in (None, entry.content)):
+                captions = _captions(clip, entry.stop - entry.start) if midpoints else ()
+                if name is None or clip.missing or clip.has_lost(entry.captions):
+                    found.gone += 1
+                elif problem or (midpoints and len(captions) != entry.stop - entry.start):
+                    found.kept[clip.id] = problem or _misfit(
+                        self._files.source(name), entry.stop - entry.start, captions
+                    )
+                elif entry.stamp != stamp and self._content(name) is None:
+                    found.kept[clip.id] = f"{self._files.source(name)} cannot be read"
+                else:
+                    entry = replace(entry, stamp=stamp, captions=captions)
+                found.reuse(clip.id, entry, store.entries)
+            elif problem:
+                found.failed[clip.id] = problem
             else:
                 found.todo.append(clip)
-        if clips and not any(self._names.values()):
-            example = f"it names a clip {self._files.names[0]!r}, and the dataset {clips[0].id!r}"
-            raise InputError(f"--features {self._files.path} has none of this dataset's clips: {example}")
+        strays = {clip_id: entry for clip_id, entry in store.entries.items() if not self._names.get(clip_id)}
+        contents = set(self.possible_copies(found.todo, strays.values()).values())
+        found.moved = {clip_id for clip_id, entry in strays.items() if entry.content in contents}
         return found
 
     def _read(self, clip: Clip, settings: FrameSettings) -> Computed | Failed:
@@ -99,12 +155,12 @@ class Importer:
         except ClipError as error:
             return Failed(str(error))
         source, indices = self._files.source(name), list(range(len(rows)))
-        captions = () if settings.frames else clip.captions
+        captions = () if settings.frames else _captions(clip, len(rows))
         if settings.frames:
             timeline = Timeline(np.full(len(rows), np.nan), np.nan)
             indices = [index for _, index in choose_frames(clip, [timeline], settings.frames)]
         elif len(rows) != len(captions):
-            return Failed(f"{source} has {len(rows)} rows for {len(captions)} captions; or give --sampling uniform")
+            return Failed(_misfit(source, len(rows), captions))
         with np.errstate(over="ignore"):
             features = rows[indices].astype(settings.dtype)
         if features.shape[1] != settings.width:
@@ -114,7 +170,7 @@ class Importer:
         if not features.any(axis=1).all():
             return Failed(f"{source} has rows of zeros, which other tools write for frames that they could not read")
         slots = Slots((source,), (0,) * len(indices), tuple(indices), (None,) * len(indices))
-        return Computed(features, slots, captions, "", stamp, xxhash.xxh3_64_hexdigest(rows.tobytes()))
+        return Computed(features, slots, captions, "", stamp, _hash(rows))
 
     def run(self, task: Task, advance: Callable[[int], None]) -> Outcome:
         settings, outcome, size = task.writer.root.settings, Outcome(), 0
@@ -123,7 +179,7 @@ class Importer:
         for clip in task.clips:
             if isinstance(read := self._read(clip, settings), Failed):
                 outcome.failed[clip.id] = read.reason
-                part |= {} if task.known_failures.get(clip.id) == read.reason else {clip.id: read}
+                part |= {clip.id: read} if task.records(clip.id, read.reason) else {}
             else:
                 part[clip.id], size = read, size + read.features.nbytes
                 outcome.add(Outcome(extracted=1, slots=len(read.features)))
@@ -135,6 +191,19 @@ class Importer:
 
     def close(self) -> None:
         self._files.close()
+
+
+def _hash(rows: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(rows.tobytes())
+
+
+def _captions(clip: Clip, rows: int) -> tuple[str, ...]:
+    """Blank lines past the last scene are no captions."""
+    return clip.captions if any(clip.captions[rows:]) else clip.captions[:rows]
+
+
+def _misfit(source: str, rows: int, captions: Sequence[str]) -> str:
+    return f"{source} has {rows} rows for {len(captions)} captions; or give --sampling uniform"
 
 
 def _stem(clip_id: str) -> str:

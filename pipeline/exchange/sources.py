@@ -59,7 +59,10 @@ class FeatureFiles:
         return f"{self._places[name]}.npy" if self._file is None else f"{self.path.name}:{self._places[name]}"
 
     def stamp(self, name: str) -> str:
-        return stamp([str(self.path / self.source(name) if self._file is None else self.path)])
+        try:
+            return stamp([str(self.path / self.source(name) if self._file is None else self.path)])
+        except OSError:
+            return ""  # reading it names the cause
 
     @contextmanager
     def array(self, name: str) -> Iterator[Any]:

@@ -20,7 +20,7 @@ def audit(store: Store) -> list[Finding]:
     splits = defaultdict(set)
     for question in store.questions(include_missing=True):
         for clip in question.clips:
-            splits[clip, question.task].add(question.split)
+            splits[store.content(clip) or clip, question.task].add((question.split, clip))
     findings = [
         Finding(
             "Stills",
@@ -34,8 +34,8 @@ def audit(store: Store) -> list[Finding]:
         ),
         Finding(
             "Clips in two splits",
-            "One task has questions on the clip in different splits, so its scores may be too high.",
-            sorted({clip for (clip, _), found in splits.items() if len(found) > 1}),
+            "One task has questions on the clip or its copies in different splits, so its scores may be too high.",
+            sorted({clip for found in splits.values() if len(dict(found)) > 1 for _, clip in found}),
         ),
         Finding(
             "Subtitles that cover little",

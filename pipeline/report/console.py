@@ -23,6 +23,7 @@ def failure_lines(failures: Sequence[dict[str, str]], label: str = "failed") -> 
 
 def extraction_lines(result: dict[str, Any]) -> Iterator[str]:
     yield from failure_lines(result["failed"], "would fail" if result["dry_run"] else "failed")
+    yield from failure_lines(result["kept"], "kept as it was")
     yield from (f"note: {note}: {count:,}" for note, count in result["notes"].items())
     if result["dry_run"]:
         yield from _stage_lines(result["stages"])
@@ -78,6 +79,8 @@ def info_rows(info: dict[str, Any]) -> list[tuple[str, str]]:
         ("dataset", info["dataset"]),
         ("clips", f"{info['clips']:,} complete, {len(info['failed']):,} failed; {size}"),
     ]
+    if info["missing_parts"]:
+        rows.append(("missing", f"{len(info['missing_parts']):,} parts, with their clips: this copy is not complete"))
     if settings := info["settings"]:
         rows += [
             ("sampling", settings["sampling"] + (f", {settings['frames']} steps" if settings["frames"] else "")),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from vqa_pipe.pipeline.atomic import write_bytes
-from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.outputs import check_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,14 +20,12 @@ _MARK = b'<meta name="generator" content="vqa-pipe">'
 
 def page_path(out: str | os.PathLike[str]) -> Path:
     """Where a page may go: a new file, or an earlier page."""
-    path = Path(out).expanduser().absolute()
-    if os.path.lexists(path):
-        if path.is_file():
-            with open(path, "rb") as file:
-                if _MARK in file.read(1000) or not file.tell():
-                    return path
-        raise InputError(f"{path} is not a page of vqa-pipe's, and is left as it is: name another --out")
-    return path
+
+    def is_page(path: Path) -> bool:
+        with open(path, "rb") as file:
+            return _MARK in file.read(1000)
+
+    return check_out(out, is_page)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

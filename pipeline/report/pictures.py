@@ -19,7 +19,7 @@ def slot_pictures(store: Store, clip_id: str, root: Root, rows: Collection[int])
     entry, slots, preprocess = store.entries[clip_id], store.slot_table(clip_id), store.settings.preprocess
     if preprocess is None:
         return {}, "The features were imported, so there are no pictures."
-    root = root or store.records[entry.part].dataset_root
+    root = root or store.dataset_root
     paths = [os.path.join(root, file) for file in slots.files]
     try:
         if stamp(paths) != entry.stamp and content_hash(paths) != entry.content:

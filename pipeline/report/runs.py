@@ -85,9 +85,10 @@ def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, de
     opened, task = predictor.task(store)
     answerer = next(predictor.answerers())
     hardware = answerer.adopt(opened, device)
-    questions = random.Random(0).sample(task.labelled(split), min(_SEARCHED, len(task.labelled(split))))
+    unseen = predictor.scorable(opened, task, split)[1].questions
+    questions = random.Random(0).sample(unseen, min(_SEARCHED, len(unseen)))
     answers, beliefs = answerer.answers, checked_beliefs(predictor.runs[0], answerer, opened, questions, hardware)
-    is_right = answers.decide(beliefs) == answers.targets(questions)
+    is_right = answers.decide(beliefs, questions) == answers.targets(questions)
     examples = []
     for right in (True, False):
         for question in [each for each, mark in zip(questions, is_right, strict=True) if mark == right][:_EXAMPLES]:

@@ -1,10 +1,12 @@
 """`download`: fetch what `extract` will need, for a job on nodes with no network."""
 
+import filecmp
 import os
 import shutil
+from pathlib import Path
 
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import Stopped, cause
+from vqa_pipe.pipeline.outputs import check_out, has_receipt, receipted
 from vqa_pipe.pipeline.text import vectors
 from vqa_pipe.pipeline.vision.weights import RESNET152, find_weights
 
@@ -24,8 +26,10 @@ def download(
     if out is None:
         return paths
     names = {"weights": backbone + weights.suffix, "word_vectors": os.path.basename(paths["word_vectors"] or "")}
-    try:
-        os.makedirs(out, exist_ok=True)
-        return {key: path and shutil.copyfile(path, os.path.join(out, names[key])) for key, path in paths.items()}
-    except OSError as error:
-        raise Stopped(f"cannot write to {out}: {cause(error)}") from None
+    copies = {key: Path(out, names[key]) for key, path in paths.items() if path}
+    for copy in copies.values():
+        check_out(copy, lambda file: has_receipt(file) or any(filecmp.cmp(file, p) for p in paths.values() if p))
+    for key, copy in copies.items():
+        with receipted(copy) as partial:
+            shutil.copyfile(str(paths[key]), partial)
+    return paths | {key: str(copy) for key, copy in copies.items()}

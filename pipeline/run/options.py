@@ -31,6 +31,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     backbone: str = RESNET152
     weights: str | None = None
     features: str | None = None
+    features_name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     precision: Precision = "auto"
     device: str = "auto"
     cores: Positive | None = None
@@ -71,6 +72,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InputError(f"give only one of {' and '.join('--' + name.replace('_', '-') for name in places)}")
         if options.features and (options.weights or options.backbone != RESNET152 or set(places) - {"shard"}):
             raise InputError("--features computes nothing, so it takes no --backbone, --weights or cluster")
+        if options.features_name and not options.features:
+            raise InputError("--features-name names the model that made imported features: give --features with it")
         if options.decoder == "decord" and importlib.util.find_spec("decord") is None:
             raise InputError("--decoder decord needs the extra: pip install 'vqa-pipe[decord]'")
         options.own_share([])

@@ -1,28 +1,50 @@
 """What is left to do: a dataset's clips set against what a store holds."""
 
 import os
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.errors import cause
-from vqa_pipe.pipeline.hashing import content_hash, fingerprint, stamp
-from vqa_pipe.pipeline.records import Clip
-from vqa_pipe.pipeline.store.format import Done
+from vqa_pipe.pipeline.hashing import fingerprint, stamp
+from vqa_pipe.pipeline.records import Clip, Dataset, Slots
+from vqa_pipe.pipeline.run.videos import Sources, Videos
+from vqa_pipe.pipeline.store.format import Done, checksum
+from vqa_pipe.pipeline.store.reader import Damaged, Store
 
 
 @dataclass
 class Survey:
     todo: list[Clip] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)  # known without decoding
-    amended: dict[str, Done] = field(default_factory=dict)  # the same rows, with a new stamp or new words
+    kept: dict[str, str] = field(default_factory=dict)  # reused in spite of this problem with their input
+    amended: dict[str, Done] = field(default_factory=dict)  # the same rows, with a new name, stamp or wording
+    protected: set[str] = field(default_factory=set)  # to do, though their stored video is unchanged
+    moved: set[str] = field(default_factory=set)  # stored clips whose video was found under another name
+    unlisted: list[str] = field(default_factory=list)
     reused: int = 0
     gone: int = 0  # reused, though a file that they were made from is no longer there
 
+    def reuse(self, clip_id: str, entry: Done, listed: Mapping[str, Done]) -> None:
+        self.reused += 1
+        if entry != listed.get(clip_id):
+            self.amended[clip_id] = entry
+
     def replaced(self, entries: Mapping[str, Done]) -> int:
         return len(entries.keys() & {*self.failed, *(clip.id for clip in self.todo)})
+
+    def unlist(self, dataset: Dataset, store: Store) -> None:
+        """Of the clips that the dataset no longer has, features are kept only where it has no questions at all."""
+        unwanted = store.entries.keys() if dataset.questions else store.entries.keys() & self.moved
+        self.unlisted = sorted({*unwanted, *store.failures} - {clip.id for clip in dataset.clips})
+
+    def entries_after(self, entries: Mapping[str, Done]) -> dict[str, Done]:
+        """The store's entries once the changes that need no decoding are written."""
+        dropped = {*self.unlisted, *self.failed}
+        return {clip_id: entry for clip_id, entry in {**entries, **self.amended}.items() if clip_id not in dropped}
 
 
 def plan_fingerprint(clip: Clip, midpoints: bool) -> str:
@@ -31,55 +53,88 @@ def plan_fingerprint(clip: Clip, midpoints: bool) -> str:
     return fingerprint(clip.sources, cues, clip.frames_fps)
 
 
-def survey(root: str, clips: Iterable[Clip], entries: Mapping[str, Done], midpoints: bool) -> Survey:
-    found, touched = Survey(), []
+def survey(videos: Videos, clips: Sequence[Clip], store: Store, midpoints: bool) -> Survey:
+    found, stored, doubtful = Survey(), store.unlisted | store.entries, []
+    stamps: dict[str, str] = {}
 
-    def reuse(clip: Clip, now: str) -> None:
-        entry = entries[clip.id]
+    def updated(clip: Clip, entry: Done) -> Done:
         captions = clip.captions[: entry.stop - entry.start] if midpoints else ()
-        if (now, captions) != (entry.stamp, entry.captions):
-            found.amended[clip.id] = replace(entry, stamp=now, captions=captions)
-        found.reused += 1
-
-    def paths(clip: Clip) -> list[str]:
-        return [f"{root}/{source}" for source in clip.sources]
+        return replace(entry, stamp=stamps[clip.id], captions=captions)
 
     for clip in clips:
-        entry, problem, missing, now = entries.get(clip.id), clip.problem, clip.missing, ""
-        if problem is None:
+        if clip.problem is None:
             try:
-                now = stamp(paths(clip))
+                stamps[clip.id] = stamp(videos.paths(clip.sources))
             except OSError as error:
-                name = os.path.relpath(error.filename or root, root)
-                problem = (
-                    f"{name}: the file is missing"
-                    if isinstance(error, FileNotFoundError)
-                    else f"{name}: {cause(error)}"
-                )
-                missing = True
-        lost_subtitles = midpoints and not problem and clip.cues is None and clip.scene_captions is None
-        if entry and (missing or (lost_subtitles and any(entry.captions))):
-            found.reused += 1
-            found.gone += 1
-        elif problem:
-            found.failed[clip.id] = problem
-        elif entry is None or entry.plan != plan_fingerprint(clip, midpoints):
+                name = os.path.relpath(error.filename or videos.root, videos.root)
+                why = "the file is missing" if isinstance(error, FileNotFoundError) else cause(error)
+                clip = replace(clip, problem=f"{name}: {why}", missing=True)
+        entry = stored.get(clip.id)
+        if entry is None and clip.problem:
+            found.failed[clip.id] = clip.problem
+        elif entry is None:
             found.todo.append(clip)
-        elif entry.stamp == now:
-            reuse(clip, now)
+        elif (entry.stamp, entry.plan) == (stamps.get(clip.id), plan_fingerprint(clip, midpoints)):
+            found.reuse(clip.id, updated(clip, entry), store.entries)
         else:
-            touched.append((clip, now))
+            doubtful.append(clip)
 
-    def is_same(clip: Clip) -> bool:
-        try:
-            return content_hash(paths(clip)) == entries[clip.id].content
-        except OSError:
-            return False  # decoding names the cause
-
-    with ThreadPoolExecutor(8) as pool:
-        for (clip, now), same in zip(touched, pool.map(is_same, (clip for clip, _ in touched)), strict=True):
-            if same:
-                reuse(clip, now)
+    touched = [clip for clip in doubtful if stamps.get(clip.id) != stored[clip.id].stamp]
+    contents = videos.contents(Clip(clip.id, _sources(stored[clip.id])) for clip in touched)
+    for clip in doubtful:
+        entry = stored[clip.id]
+        content = contents.get(clip.id, entry.content)  # None if the files that it was made from cannot be read
+        unchanged = content == entry.content
+        if (clip.problem and (unchanged or content is None)) or (unchanged and clip.has_lost(entry.captions)):
+            found.reuse(clip.id, entry, store.entries)
+            if clip.problem and not clip.missing:
+                found.kept[clip.id] = clip.problem
             else:
-                found.todo.append(clip)
+                found.gone += 1
+        elif clip.problem:
+            found.failed[clip.id] = clip.problem
+        elif unchanged and entry.plan == plan_fingerprint(clip, midpoints):
+            found.reuse(clip.id, updated(clip, entry), store.entries)
+        else:
+            found.todo.append(clip)
+            if clip.id in store.entries and (unchanged or (content is None and clip.sources == _sources(entry))):
+                found.protected.add(clip.id)
+
+    in_place = stamps.keys() - {clip.id for clip in found.todo}
+    strays = {clip_id: entry for clip_id, entry in stored.items() if clip_id not in in_place}
+    names = defaultdict(list)
+    for clip_id, entry in strays.items():
+        names[entry.content].append(clip_id)
+    contents, candidates, found.todo = videos.possible_copies(found.todo, strays.values()), found.todo, []
+    for clip in candidates:
+        former = names.get(contents.get(clip.id) or "", [])
+        found.moved.update(former)
+        if entry := next(filter(None, (_renamed(store, strays[name], clip, midpoints) for name in former)), None):
+            found.reuse(clip.id, updated(clip, entry), store.entries)
+        else:
+            found.todo.append(clip)
     return found
+
+
+def _sources(entry: Done) -> Sources:
+    try:
+        return msgspec.json.decode(entry.slots, type=Slots).files
+    except msgspec.DecodeError:
+        return ()
+
+
+def _renamed(store: Store, entry: Done, clip: Clip, midpoints: bool) -> Done | None:
+    """The entry of the same video under the clip's name, if it has the frames that the clip needs."""
+    if entry.plan != plan_fingerprint(replace(clip, sources=_sources(entry)), midpoints):
+        return None
+    try:
+        features, slots = store.read(entry)
+    except Damaged:
+        return None
+    slots = replace(slots, files=clip.sources)
+    return replace(
+        entry,
+        slots=msgspec.Raw(msgspec.json.encode(slots)),
+        checksum=checksum(features, slots),
+        plan=plan_fingerprint(clip, midpoints),
+    )

@@ -5,12 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vqa_pipe.pipeline.devices import choose_device
 from vqa_pipe.pipeline.errors import Stopped, cause
 from vqa_pipe.pipeline.records import Clip, Decoder, FrameSettings
 from vqa_pipe.pipeline.run.clock import Clock
@@ -38,6 +39,16 @@ class Task:
     clips: list[Clip]
     decoder: Decoder
     known_failures: dict[str, str]  # already in the store, so not written again
+    protected: frozenset[str] = frozenset()  # stored clips whose video is unchanged, which no failure replaces
+
+    def records(self, clip_id: str, reason: str) -> bool:
+        """Whether this failure is to be written to the store."""
+        return self.known_failures.get(clip_id) != reason and clip_id not in self.protected
+
+    def share(self, clips: list[Clip]) -> "Task":
+        ids = {clip.id for clip in clips}
+        known = {clip_id: self.known_failures[clip_id] for clip_id in ids & self.known_failures.keys()}
+        return replace(self, clips=clips, known_failures=known, protected=self.protected & ids)
 
 
 @dataclass
@@ -67,7 +78,7 @@ class Engine:
 
     def __init__(self, backbone: "Backbone", settings: FrameSettings, device: str, cores: int) -> None:
         from vqa_pipe.pipeline.vision.arithmetic import ladder
-        from vqa_pipe.pipeline.vision.embedder import Embedder, choose_device
+        from vqa_pipe.pipeline.vision.embedder import Embedder
 
         chosen = choose_device(device)
         self.settings, self.preprocess, self.started = settings, backbone.preprocess, time.monotonic()
@@ -180,7 +191,7 @@ class _Run:
             captions = clip.captions[: len(rows)] if midpoints else ()
             plan = plan_fingerprint(clip, midpoints)
             self._part[clip.id] = Computed(
-                features, decoded.slots, captions, plan, decoded.stamp, decoded.content, decoded.facts
+                features, decoded.slots, captions, plan, decoded.stamp, decoded.content, decoded.facts, decoded.size
             )
             self._part_bytes += features.nbytes
             self._outcome.extracted += 1
@@ -192,7 +203,7 @@ class _Run:
 
     def _fail(self, clip: Clip, reason: str) -> None:
         self._outcome.failed[clip.id] = reason
-        if self._task.known_failures.get(clip.id) != reason:
+        if self._task.records(clip.id, reason):
             self._part[clip.id] = Failed(reason)
 
     def _write(self) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.splits import with_copies_together
+from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.hashing import fingerprint
 from vqa_pipe.pipeline.records import Dataset, Question
 from vqa_pipe.pipeline.run.stages import stage_fingerprint
@@ -57,34 +59,45 @@ class TextWork:
         return Text(corpus, vectors, TextRoot(self.tokens_group, self.vectors_group, summary, self.manifest.training))
 
 
+def stored_corpus(store: Store) -> Corpus | None:
+    with suppress(Damaged):
+        return read_corpus(store.files, store.text_root) if store.text_root else None
+    return None
+
+
+def check_no_table_gone(url: str, stored: list[Question], dataset: Dataset) -> None:
+    """A table that is missing is more often an accident than a wish to drop its questions."""
+    ids, origins = {q.id for q in dataset.questions}, {q.origin for q in dataset.questions}
+    for origin, count in Counter(q.origin for q in stored if q.origin not in origins and q.id not in ids).items():
+        raise InputError(
+            f"{url} holds {count:,} questions from the table `{origin}`, which has gone: "
+            "put it back, or give --overwrite to drop them"
+        )
+
+
 def plan_text(
-    manifest: Manifest, dataset: Dataset, store: Store | None, entries: Mapping[str, Done], overwrite: bool
+    manifest: Manifest,
+    dataset: Dataset,
+    store: Store,
+    entries: Mapping[str, Done],
+    contents: Mapping[str, str],
+    corpus: Corpus | None,
 ) -> TextWork:
-    """Captions come from `entries` where a clip is stored, so that they always belong to its rows."""
-    old = store.text_root if store else None
-    corpus = None
-    if store and old:
-        with suppress(Damaged):
-            corpus = read_corpus(store.files, old)
-    captions = {}
+    """`contents` gives the hashes of the clips' videos, and `corpus` is the store's.
+
+    Captions come from `entries` where a clip is stored, so that they always belong to its rows.
+    """
+    old, captions = store.text_root, {}
     if manifest.sampling == "midpoints":
         captions = {clip.id: clip.captions for clip in dataset.clips if not clip.problem}
         captions = dict(sorted((captions | {clip: entry.captions for clip, entry in entries.items()}).items()))
-    kept = _questions_of_missing_files(corpus.questions, dataset, entries) if corpus and not overwrite else []
-    work = TextWork(manifest, dataset.questions + kept, captions, old)
+    work = TextWork(manifest, with_copies_together(dataset, contents), captions, old)
     if old and old.tokens == work.tokens_group:
         work.corpus = corpus
-    if store and old and old.vectors == work.vectors_group:
+    if old and old.vectors == work.vectors_group:
         with suppress(Damaged):
             work.vectors, work.has_vectors = read_vectors(store.files, old), True
     return work
-
-
-def _questions_of_missing_files(old: list[Question], dataset: Dataset, entries: Mapping[str, Done]) -> list[Question]:
-    """A table that has gone, or a wrong root, deletes no question."""
-    ids, origins = {q.id for q in dataset.questions}, {q.origin for q in dataset.questions}
-    unseen = entries.keys() - {clip.id for clip in dataset.clips}
-    return [q for q in old if q.id not in ids and (q.origin not in origins or not unseen.isdisjoint(q.clips))]
 
 
 def _counts(corpus: Corpus, vectors: np.ndarray | None) -> dict[str, Any]:

@@ -70,8 +70,9 @@ def encode_group(arrays: dict[str, np.ndarray]) -> dict[str, bytes]:
 def decode_group(files: dict[str, bytes]) -> dict[str, np.ndarray]:
     """Raises an exception unless every array is as it was written."""
     group = zarr.open_group(_in_memory(files), mode="r")
-    arrays = {name: np.asarray(array[...]) for name, array in group.arrays()}
-    if _checksums(arrays) != group.attrs["checksums"]:
+    checksums: Any = group.attrs["checksums"]
+    arrays = {name: np.asarray(group[name]) for name in checksums}
+    if _checksums(arrays) != checksums:
         raise ValueError("its checksums do not match")
     return arrays
 

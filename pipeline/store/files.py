@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from vqa_pipe.pipeline.errors import InputError, cause
@@ -32,18 +33,27 @@ class LocalFiles:
 
     def children(self) -> list[str]:
         try:
-            return [name for name in os.listdir(self.url) if not name.startswith(_TEMPORARY)]
+            return [name for name in os.listdir(self.url) if not name.startswith(".")]
         except FileNotFoundError:
             return []
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below `folder`, by its path from there."""
-        top = f"{self.url}/{folder}"
-        return {
-            f"{path}/{name}"[len(top) + 1 :]: os.path.getsize(f"{path}/{name}")
-            for path, _, names in os.walk(top)
-            for name in names
-        }
+        top, sizes = f"{self.url}/{folder}", {}
+        for path, _, names in os.walk(top):
+            for name in names:
+                with suppress(FileNotFoundError):  # a link that leads nowhere is a missing file
+                    sizes[f"{path}/{name}"[len(top) + 1 :]] = os.path.getsize(f"{path}/{name}")
+        return sizes
+
+    def create(self, name: str, data: bytes) -> None:
+        """Write a file unless it exists. Of several writers at once, the first wins."""
+        with self._staged({"file": data}) as staged:
+            try:
+                os.link(staged / "file", Path(self.url, name))
+            except OSError:  # it exists, or the file system has no hard links
+                if not Path(self.url, name).exists():
+                    os.replace(staged / "file", Path(self.url, name))
 
     def replace(self, name: str, data: bytes) -> None:
         with self._staged({"file": data}) as staged:
@@ -92,21 +102,33 @@ class LocalFiles:
 
 
 class RemoteFiles:
-    """An object store, where one object is written atomically and a folder's metadata goes last."""
+    """An object store or a file server, where one file is written atomically and a folder's metadata goes last."""
 
     publishes_atomically = False
 
     def __init__(self, url: str) -> None:
-        import fsspec
-
         address = urlsplit(url)
         if address.password or address.query:
             raise InputError("a store's URL must not hold credentials or a query: set them in the environment")
         self.url = url.rstrip("/")
         try:
-            self._fs, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
+            self._connect()
+        except (ImportError, ValueError, OSError) as error:
             raise InputError(f"{url}: {cause(error)} (for s3://, install vqa-pipe[s3])") from None
+        self._has_folders = self._root.startswith("/")  # an object store's path starts with its bucket
+
+    def _connect(self) -> None:
+        import fsspec
+
+        self._connection, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+        self._process = os.getpid()
+
+    @property
+    def _fs(self) -> Any:
+        """A forked process, such as a DataLoader's worker, cannot use its parent's connection."""
+        if self._process != os.getpid():
+            self._connect()
+        return self._connection
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return RemoteFiles, (self.url,)  # never the file system, which may hold credentials
@@ -122,7 +144,7 @@ class RemoteFiles:
     def children(self) -> list[str]:
         with suppress(FileNotFoundError), _as_os_error():
             names = [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._root, detail=False)]
-            return [name for name in names if not name.startswith(_TEMPORARY)]
+            return [name for name in names if not name.startswith(".")]
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
@@ -130,9 +152,26 @@ class RemoteFiles:
         with _as_os_error():
             return {path[len(top) + 1 :]: info["size"] for path, info in self._fs.find(top, detail=True).items()}
 
-    def replace(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes) -> None:
+        """Write a file unless it exists. An object store with conditional writes lets the first of several win."""
+        path = f"{self._root}/{name}"
+        with suppress(OSError), _as_os_error():
+            if not self._has_folders:
+                self._fs.pipe_file(path, data, mode="create")
         with _as_os_error():
-            self._fs.pipe_file(f"{self._root}/{name}", data)
+            if not self._fs.exists(path):
+                self.replace(name, data)
+
+    def replace(self, name: str, data: bytes) -> None:
+        path = f"{self._root}/{name}"
+        with _as_os_error():
+            if not self._has_folders:
+                self._fs.pipe_file(path, data)
+                return
+            staged = f"{self._root}/{_TEMPORARY}{uuid.uuid4().hex}"
+            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._fs.pipe_file(staged, data)
+            self._fs.mv(staged, path)
 
     def publish(self, folder: str, files: dict[str, bytes]) -> None:
         for name in sorted(files, key=lambda name: name == METADATA):
@@ -142,9 +181,12 @@ class RemoteFiles:
         for name in sorted(self.sizes(folder), key=lambda name: not name.endswith(METADATA)):
             with suppress(FileNotFoundError), _as_os_error():
                 self._fs.rm_file(f"{self._root}/{folder}/{name}")
+        if self._has_folders:
+            with suppress(FileNotFoundError), _as_os_error():
+                self._fs.rm(f"{self._root}/{folder}", recursive=True)
 
     def sweep(self) -> None:
-        """Nothing is staged in an object store."""
+        """Nothing is staged in an object store, and at most one hidden file for each kill elsewhere."""
 
 
 @contextmanager

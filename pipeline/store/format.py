@@ -1,5 +1,6 @@
 """What a store's metadata holds. docs/store.md describes the layout."""
 
+import re
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ FORMAT = "vqa-pipe"
 FORMAT_VERSION = 1
 SHARD = "c.0.0"  # a part's one data file
 TEXT = "text"
+# Anything with another name was put there by someone else, and is neither read nor removed.
+GROUP_NAME = re.compile(r"parts-[0-9a-f]{16}")
+PART_NAME = re.compile(r"[0-9]{6}-[0-9a-f]{16}")
 
 T = TypeVar("T")
 
@@ -23,12 +27,34 @@ class Node(Struct, Generic[T]):
     attributes: T
 
 
+class Origin(Struct, frozen=True):
+    """The dataset that a store mirrors."""
+
+    id: str  # stays the same when the dataset is edited or moved
+    root: str  # where it was at the last `extract`
+    sample: dict[str, str]  # `<kind>:<hash>` of a few clips' files, which identify it while the store holds no clip
+
+
+class Contents(Struct, frozen=True):
+    """What the store held when the last `extract` finished, and so what a copy of it must hold."""
+
+    parts: tuple[str, ...] = ()
+    replaced: dict[str, str] = {}  # for each clip that has an outdated entry, the part with its current one
+    text: bool = False
+
+
 class Root(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     dataset: str
     settings: FrameSettings | None = None  # None until frames are extracted
     parts: str | None = None  # the group of parts made with these settings
+    origin: Origin | None = None  # None in a store of version 0.1.0
+    contents: Contents = Contents()
+
+    @property
+    def dataset_id(self) -> str | None:
+        return self.origin.id if self.origin else None
 
 
 class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_defaults=True):
@@ -44,10 +70,15 @@ class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_d
     slots: msgspec.Raw  # `Slots`, parsed only when the clip is read
     captions: tuple[str, ...] = ()
     facts: Facts | None = None
+    size: int | None = None  # of its sources, in bytes
 
 
-class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status"):
+class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status", omit_defaults=True):
     reason: str
+    unlisted: bool = False  # the clip has left the dataset, so it is neither complete nor a failure
+
+
+UNLISTED = Failed("it is no longer in the dataset", unlisted=True)
 
 
 class Record(Struct):
@@ -58,7 +89,7 @@ class Record(Struct):
     chunk_rows: int = 1
     shard_bytes: int = 0
     made_with: dict[str, str] = {}
-    dataset_root: str = ""  # where the videos were; only `inspect` looks there
+    dataset_root: str = ""  # where the videos were
 
 
 class TextRoot(Struct, frozen=True):

@@ -1,7 +1,9 @@
 """Reading a store."""
 
+import logging
 import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,8 +17,10 @@ from vqa_pipe.pipeline.store.files import METADATA, Files, files_at
 from vqa_pipe.pipeline.store.format import (
     FORMAT,
     FORMAT_VERSION,
+    PART_NAME,
     SHARD,
     TEXT,
+    UNLISTED,
     Done,
     Failed,
     Node,
@@ -29,9 +33,11 @@ from vqa_pipe.pipeline.store.format import (
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.store.text import Text
 
+log = logging.getLogger(__name__)
 _decode_record = msgspec.json.Decoder(Node[Record]).decode
 _decode_slots = msgspec.json.Decoder(Slots).decode
 _CRC_BYTES = 4
+_MEND_COPY = "copy the store again, or run `vqa-pipe extract` to mend it"
 
 
 class Damaged(InputError):
@@ -54,7 +60,10 @@ def open_store(path: str | os.PathLike[str]) -> "Store":
     root = read_root(files)
     if root is None:
         raise InputError(f"{path}: there is no store here; `vqa-pipe extract` makes one")
-    return Store(files, root)
+    store = Store(files, root)
+    if store.missing_parts:
+        log.warning("%s lacks %d of its parts, and the clips in them", store.url, len(store.missing_parts))
+    return store
 
 
 def read_root(files: Files) -> Root | None:
@@ -85,34 +94,52 @@ class Store:
         self.failures: dict[str, str] = {}  # clip id -> reason
         self.records: dict[str, Record] = {}
         self.unreadable_parts: list[str] = []
+        self.unlisted: dict[str, Done] = {}  # clips that have left the dataset, whose rows are still there
         self.lost: dict[str, str] = {}  # the failures whose rows were written, and have gone
         self._chunk_offsets: dict[str, np.ndarray] = {}
         if root.parts:
             self._index(root.parts)
+        self.missing_parts = [part for part in root.contents.parts if part not in self.records]
 
     def _index(self, group: str) -> None:
         sizes = self.files.sizes(group)
-        parts = sorted(name.partition("/")[0] for name in sizes if name.endswith(f"/{METADATA}"))
+        folders = sorted(filter(PART_NAME.fullmatch, {name.partition("/")[0] for name in sizes}))
+        parts = [part for part in folders if f"{part}/{METADATA}" in sizes]
         latest: dict[str, Done | Failed] = {}
+        before_unlisting: dict[str, Done | Failed] = {}
         for part, data in zip(
             parts, self.files.read_all([f"{group}/{part}/{METADATA}" for part in parts]), strict=True
         ):
             try:
-                self.records[part] = _decode_record(data).attributes
-                latest |= self.records[part].clips
+                record = self.records[part] = _decode_record(data).attributes
             except (msgspec.DecodeError, UnicodeDecodeError):
                 self.unreadable_parts.append(part)
+                continue
+            for clip_id in record.clips.keys() & latest.keys():
+                if record.clips[clip_id] == UNLISTED != latest[clip_id]:
+                    before_unlisting[clip_id] = latest[clip_id]
+            latest |= record.clips
         if self.files.publishes_atomically:  # elsewhere, a shard with no record may be on its way
-            shards = {name.partition("/")[0] for name in sizes if name.endswith(SHARD)}
-            self.unreadable_parts += sorted(shards.difference(parts))
+            self.unreadable_parts += sorted(set(folders).difference(parts))
         whole = {part for part, record in self.records.items() if sizes.get(f"{part}/{SHARD}") == record.shard_bytes}
+        for clip_id, part in self.root.contents.replaced.items():
+            if part not in self.records and not any(clip_id in self.records[p].clips for p in self.records if p > part):
+                latest.pop(clip_id, None)
+                self.failures[clip_id] = self.lost[clip_id] = f"{group}/{part} is missing"
         for clip_id, entry in sorted(latest.items()):
-            if isinstance(entry, Failed):
-                self.failures[clip_id] = entry.reason
-            elif entry.part in whole:
+            if isinstance(entry, Done) and entry.part in whole:
                 self.entries[clip_id] = entry
-            else:
+            elif isinstance(entry, Done):
                 self.failures[clip_id] = self.lost[clip_id] = f"{group}/{entry.part}/{SHARD} is missing or cut short"
+            elif not entry.unlisted:
+                self.failures[clip_id] = entry.reason
+            elif isinstance(former := before_unlisting.get(clip_id), Done) and former.part in whole:
+                self.unlisted[clip_id] = former
+
+    def check_complete(self) -> None:
+        """Raise if a part is missing. Its clips cannot even be named, so nothing could say what was left out."""
+        if self.missing_parts:
+            raise Damaged(f"{self.url} lacks {self.root.parts}/{self.missing_parts[0]}: {_MEND_COPY}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_store, (self.url,)
@@ -131,6 +158,13 @@ class Store:
         """Equal for two stores whose features were made in the same way."""
         return self.root.settings.fingerprint if self.root.settings else ""
 
+    @property
+    def dataset_root(self) -> str:
+        """Where the dataset was at the last `extract`; empty if that was not recorded."""
+        if self.root.origin:
+            return self.root.origin.root
+        return next(filter(None, (record.dataset_root for record in reversed(self.records.values()))), "")
+
     @cached_property
     def clip_ids(self) -> list[str]:
         return list(self.entries)
@@ -142,19 +176,30 @@ class Store:
     def slot_table(self, clip_id: str) -> Slots:
         return _decode_slots(self._entry(clip_id).slots)
 
+    def content(self, clip_id: str) -> str | None:
+        """A hash that is the same for all copies of the clip's video; None if the clip is not stored."""
+        entry = self.entries.get(clip_id)
+        return entry.content if entry else None
+
     def clip(self, clip_id: str) -> StoredClip:
         entry = self._entry(clip_id)
         try:
-            slots, features = self.slot_table(clip_id), self._rows(entry)
-            if checksum(features, slots) != entry.checksum:
-                raise ValueError("wrong checksum")
-        except (FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):
+            features, slots = self.read(entry)
+        except Damaged:
             raise Damaged(
                 f"{self.url}: clip {clip_id} is damaged in part {entry.part}; run `vqa-pipe verify`, then `extract`"
             ) from None
         sources = [slots.files[index] for index in slots.file_indices]
         times = np.array(slots.times, np.float64)
         return StoredClip(clip_id, features, np.array(slots.frame_indices), times, sources, list(entry.captions))
+
+    def read(self, entry: Done) -> tuple[np.ndarray, Slots]:
+        """An entry's rows and slots, checked against its checksum."""
+        with suppress(FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):
+            features, slots = self._rows(entry), _decode_slots(entry.slots)
+            if checksum(features, slots) == entry.checksum:
+                return features, slots
+        raise Damaged(f"{self.url}: part {entry.part} is damaged")
 
     def _entry(self, clip_id: str) -> Done:
         if clip_id in self.failures:
@@ -199,6 +244,8 @@ class Store:
         """The text as last written, which may be older than the clips."""
         from vqa_pipe.pipeline.store.text import read_text
 
+        if self.text_root is None and self.root.contents.text:
+            raise Damaged(f"{self.url} lacks its text: {_MEND_COPY}")
         if self.text_root is None:
             raise InputError(f"{self.url} holds no text: run `vqa-pipe extract` without --stages")
         return read_text(self.files, self.text_root)
@@ -212,7 +259,7 @@ class Store:
 
     def questions(self, include_missing: bool = False) -> list[Question]:
         """The questions whose clips are all complete; all with `include_missing`, or in a store of text alone."""
-        if self.text_root is None:
+        if self.text_root is None and not self.root.contents.text:
             return []
         questions = self.stored_text.questions
         if include_missing or self.root.settings is None:
@@ -233,6 +280,7 @@ class Store:
             "slots": sum(entry.stop - entry.start for entry in self.entries.values()),
             "feature_bytes": sum(record.shard_bytes for record in self.records.values()),
             "parts": len(self.records),
+            "missing_parts": self.missing_parts,
             "failed": [{"clip": clip, "reason": reason} for clip, reason in self.failures.items()],
             "settings": msgspec.to_builtins(self.root.settings),
             "made_with": {key: sorted(values) for key, values in made_with.items()},

@@ -31,7 +31,7 @@ def verify(path: str | os.PathLike[str]) -> Verification:
     """Read the whole store. Damaged clips are marked as failed, so that the next `extract` redoes them."""
     store = open_store(path)
     found = {clip: f"{_DAMAGED}: {reason}" for clip, reason in (store.lost | _damaged_clips(store)).items()}
-    if found:
+    if found and not store.missing_parts:  # a copy may be under way, and a mark would hide what it brings
         try:
             PartWriter.after(store).write({clip: Failed(reason) for clip, reason in found.items()})
         except Stopped as error:
@@ -72,9 +72,9 @@ def _unreadable_by_zarr(store: Store, part: str, clips: list[str]) -> set[str]:
 def _other_problems(store: Store) -> list[str]:
     problems = [
         f"{store.root.parts}/{part}/{METADATA} is missing or unreadable; `vqa-pipe extract` redoes its clips"
-        for part in store.unreadable_parts
+        for part in sorted({*store.unreadable_parts, *store.missing_parts})
     ]
-    if store.text_root is not None:
+    if store.text_root is not None or store.root.contents.text:
         try:
             _ = store.stored_text
         except Damaged as error:

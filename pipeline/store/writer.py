@@ -7,11 +7,24 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from vqa_pipe.pipeline.errors import Stopped, cause
+from vqa_pipe.pipeline.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.records import Facts, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files
-from vqa_pipe.pipeline.store.format import SHARD, TEXT, Done, Failed, Record, Root, checksum, group_metadata
+from vqa_pipe.pipeline.store.format import (
+    GROUP_NAME,
+    PART_NAME,
+    SHARD,
+    TEXT,
+    Contents,
+    Done,
+    Failed,
+    Record,
+    Root,
+    checksum,
+    group_metadata,
+)
 from vqa_pipe.pipeline.store.reader import Store, read_root
 
 _MIDPOINT_CHUNK_ROWS = 16
@@ -29,6 +42,7 @@ class Computed:
     stamp: str
     content: str
     facts: Facts | None = None
+    size: int | None = None
 
 
 @contextmanager
@@ -41,28 +55,85 @@ def writing(files: Files) -> Iterator[None]:
         ) from None
 
 
-def prepare_store(files: Files, root: Root, overwrite: bool = False, opened: Store | None = None) -> Store:
-    """Make `root` the store's description, and drop whatever was made under another."""
+def prepare_store(
+    files: Files,
+    root: Root,
+    overwrite: bool = False,
+    opened: Store | None = None,
+    seen: Root | None = None,
+    anew: bool = False,
+) -> Store:
+    """Make `root` the store's description, and drop whatever was made under another.
+
+    `seen` is the description that the command was planned against. Another command may have changed it since.
+    With `anew`, all that the store held then is dropped.
+    """
     with writing(files):
-        old = read_root(files)
-        if old and old.dataset != root.dataset:
-            files.remove(TEXT)
-        elif old and root.settings is None:
-            root = old  # another writer may have added frames since this one, of text alone, began
-        elif old and old.parts not in (None, root.parts) and not overwrite:
+        if seen is None:
+            files.create(METADATA, group_metadata(root))
+        old = read_root(files) or root
+        if old.origin and root.origin and old.dataset_id not in (root.dataset_id, seen and seen.dataset_id):
+            raise InputError(
+                f"another command is filling {files.url} from {old.origin.root}, which is not the dataset under "
+                f"{root.origin.root}: name another --out, or wait for it and give --overwrite"
+            )
+        if anew and old.dataset_id != root.dataset_id:
+            for name in filter(None, (TEXT, old.parts)):
+                files.remove(name)
+        elif root.parts in (None, old.parts):  # another writer may have added frames since this one began
+            root = replace(old, origin=root.origin)
+        elif old.parts and not overwrite:
             raise Stopped(f"{files.url} was given other settings by another command")
         if old != root:
             files.replace(METADATA, group_metadata(root))
         if root.parts and METADATA not in files.sizes(root.parts):
             files.replace(f"{root.parts}/{METADATA}", group_metadata({}))
-        for name in files.children():
-            if name.startswith("parts-") and name != root.parts and read_root(files) == root:
+        for name in filter(GROUP_NAME.fullmatch, files.children()):
+            if name != root.parts and read_root(files) == root:
                 files.remove(name)
         files.sweep()
         store = opened if opened and opened.root == root else Store(files, root)
         for part in store.unreadable_parts:
             files.remove(f"{root.parts}/{part}")
         return store
+
+
+def reopen(files: Files, root: Root) -> Root:
+    """The store's description now, unless another command has given the store to other settings or another dataset."""
+    now = read_root(files)
+    if now is None or now.dataset_id != root.dataset_id or root.parts not in (None, now.parts):
+        raise Stopped(f"{files.url} was removed, or given other settings or another dataset, by another command")
+    return now
+
+
+def record_contents(store: Store, mended: bool) -> bool:
+    """Record what the store holds. Returns False if parts have come since it was opened, so that it must be done again.
+
+    Whichever writer records last thus records all. With `mended`, the clips of missing parts have been looked for
+    again, and those parts are forgotten.
+    """
+    old, outdated = store.root.contents, set()
+    for record in store.records.values():
+        for clip_id, entry in record.clips.items():
+            current = store.entries.get(clip_id)
+            if entry is not current and isinstance(entry, Done) and not _serves_the_same(entry, current):
+                outdated.add(clip_id)
+    replaced = dict(old.replaced)
+    for part, record in store.records.items():
+        replaced |= {clip_id: max(part, replaced.get(clip_id, "")) for clip_id in outdated & record.clips.keys()}
+    parts = tuple(sorted({*store.records, *(() if mended else store.missing_parts)}))
+    contents = Contents(parts, dict(sorted(replaced.items())), old.text or store.text_root is not None)
+    if contents == old:
+        return True
+    with writing(store.files):
+        store.files.replace(METADATA, group_metadata(replace(reopen(store.files, store.root), contents=contents)))
+        files = store.files.sizes(store.root.parts) if store.root.parts else {}
+    now = {name.partition("/")[0] for name in files if name.endswith(f"/{METADATA}")}
+    return set(filter(PART_NAME.fullmatch, now)) <= {*store.records, *store.unreadable_parts}
+
+
+def _serves_the_same(entry: Done, current: Done | None) -> bool:
+    return current is not None and (entry.checksum, entry.captions) == (current.checksum, current.captions)
 
 
 @dataclass(frozen=True)
@@ -75,8 +146,9 @@ class PartWriter:
 
     @classmethod
     def after(cls, store: Store) -> "PartWriter":
-        newest = max(store.records, default="0").partition("-")[0]
-        return cls(store.files, store.root, int(newest) + 1)
+        contents = store.root.contents
+        newest = max([*store.records, *contents.parts, *contents.replaced.values()], default="0").partition("-")[0]
+        return cls(store.files, replace(store.root, contents=Contents()), int(newest) + 1)
 
     def is_as_new(self, entry: Done) -> bool:
         """Whether this writer, or a later one, computed the entry's rows."""
@@ -103,13 +175,11 @@ class PartWriter:
                 start, record.rows = record.rows, record.rows + len(clip.features)
                 slots = msgspec.Raw(msgspec.json.encode(clip.slots))
                 hashes = checksum(blocks[-1], clip.slots), clip.plan, clip.stamp, clip.content
-                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts)
+                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size)
             record.clips[clip_id] = clip
         metadata, shard = encode_part(np.concatenate(blocks), record.chunk_rows)
         record.shard_bytes = len(shard)
         contents = {METADATA: msgspec.json.encode(metadata | {"attributes": record})}
         with writing(self.files):
-            now = read_root(self.files)
-            if now is None or now.parts != self.root.parts:
-                raise Stopped(f"{self.files.url} was removed or given other settings by another command")
+            reopen(self.files, self.root)
             self.files.publish(f"{self.root.parts}/{part}", contents | ({SHARD: shard} if shard else {}))

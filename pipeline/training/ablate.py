@@ -63,6 +63,7 @@ def _row(name: str, results: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "row": name,
         **{key: results[0][key] for key in ("model", "task", "split", "questions", "missing", "paper")},
+        **{key: results[0][key] for key in ("overlap", "baselines", "strongest_baseline")},
         "metric": metric,
         "mean": fmean(scores),
         "spread": stdev(scores) if len(scores) > 1 else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -106,13 +107,15 @@ class Answerer:
     def adopt(self, store: Store, device: str = "auto") -> Hardware:
         """Get ready to answer on a store that may not be the one trained on, or refuse it."""
         check_inputs(store, self.recipe)
-        if "frames" in self.model.inputs and store.fingerprint != self.card.frames_fingerprint:
-            ours, theirs = msgspec.to_builtins(self.card.frames), msgspec.to_builtins(store.settings)
-            differences = [f"{name} {theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]]
-            raise InputError(
-                f"{store.url} was not made as the training store was ({'; '.join(differences[:2])}): "
-                "extract it with the same settings"
-            )
+        if "frames" in self.model.inputs and self.card.frames:
+            ours, theirs = _comparable(self.card.frames), _comparable(store.settings)
+            if differences := [
+                f"{name} {theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]
+            ]:
+                raise InputError(
+                    f"{store.url} was not made as the training store was ({'; '.join(differences[:2])}): "
+                    "extract it with the same settings"
+                )
         vocabulary, vectors = self.card.vocabulary.extended(self.words.pretrained.cpu().numpy(), store.text())
         self.card = msgspec.structs.replace(self.card, vocabulary=vocabulary)
         self.words.pretrained = torch.from_numpy(vectors).to(self.words.learned.device)
@@ -132,17 +135,25 @@ class Answerer:
 
     @torch.no_grad()
     def beliefs(self, dataset: QuestionDataset, hardware: Hardware, first: int = 0) -> np.ndarray:
-        """[questions, options or classes or 1] for the dataset's questions from `first` on; see `Answers`."""
+        """[questions, options or classes or 1] for the dataset's questions from `first` on; see `Answers`.
+
+        They are computed in fp32, so that a score does not depend on the machine, and rounding makes no ties.
+        """
         self.model.to(hardware.device).eval()
         questions = dataset.questions[first:]
         most_options = max(len(question.options) for question in questions)
-        batches = story_batches(questions, max(64, self.recipe.batch_size))
+        batches = story_batches(questions, self.recipe.batch_size)
         parts = []
         for batch, _ in load(dataset, [[first + index for index in batch] for batch in batches]):
-            with hardware.autocast():
-                scores = self.model(batch).scores
-            parts.append(F.pad(self.answers.beliefs(scores.float()), (0, max(0, most_options - scores.shape[1]))))
+            scores = self.model(batch).scores
+            parts.append(F.pad(self.answers.beliefs(scores), (0, max(0, most_options - scores.shape[1]))))
         return torch.cat(parts).cpu().numpy()[np.concatenate(batches).argsort()]
+
+
+def _comparable(settings: FrameSettings) -> dict[str, Any]:
+    """The name of a file of weights, or of a folder of features, says nothing of what is in it."""
+    unnamed = {"backbone": "imported without --features-name"} if settings.is_unnamed_import else {}
+    return msgspec.to_builtins(settings) | {"weights_file": None} | unnamed
 
 
 def _pretrained_name(card: Card) -> str:

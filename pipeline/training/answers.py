@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
+from vqa_pipe.pipeline.hashing import fingerprint
 from vqa_pipe.pipeline.records import Question
 
 Kind = Literal["choice", "count", "word"]
 Loss = Callable[[Tensor, Tensor], Tensor]
+_TIE = 1e-5  # equal inputs can differ by this share, as a matrix product rounds its rows differently
 _HIGHEST_COUNT = 10  # TGIF-QA's; a dataset that counts further raises it
 
 
@@ -21,6 +23,11 @@ def kind_of(question: Question) -> Kind | None:
     if question.options:
         return "choice"
     return None if question.answer is None else "word" if isinstance(question.answer, str) else "count"
+
+
+def best_answers(probabilities: np.ndarray) -> np.ndarray:
+    """bool [questions, answers]: those that tie for first place."""
+    return probabilities >= probabilities.max(-1, keepdims=True) * (1 - _TIE)
 
 
 class Answers(Struct, frozen=True):
@@ -53,14 +60,25 @@ class Answers(Struct, frozen=True):
     def beliefs(self, scores: Tensor) -> Tensor:
         return scores if self.kind == "count" else scores.softmax(1)
 
-    def decide(self, beliefs: np.ndarray) -> np.ndarray:
-        if self.kind == "count":
-            return beliefs[:, 0].round().clip(0, self.highest_count).astype(np.int64)
-        return beliefs.argmax(1)
+    def counts(self, beliefs: np.ndarray) -> np.ndarray:
+        return beliefs[:, 0].round().clip(0, self.highest_count).astype(np.int64)
 
-    def marks(self, decided: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Each question's share of the metric: 1 or 0, or its squared error."""
-        return (decided - targets.astype(float)) ** 2 if self.kind == "count" else (decided == targets).astype(float)
+    def decide(self, beliefs: np.ndarray, questions: Sequence[Question]) -> np.ndarray:
+        """One answer for each question. A hash of its id breaks a tie, so no place in the list is favoured."""
+        if self.kind == "count":
+            return self.counts(beliefs)
+        best, decided = best_answers(beliefs), beliefs.argmax(1)
+        for row in np.flatnonzero(best.sum(1) > 1).tolist():
+            tied = np.flatnonzero(best[row])
+            decided[row] = tied[int(fingerprint(questions[row].id), 16) % len(tied)]
+        return decided
+
+    def marks(self, beliefs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Each question's share of the metric: its squared error, or the chance of being right if ties are drawn."""
+        if self.kind == "count":
+            return (self.counts(beliefs) - targets.astype(float)) ** 2
+        best = best_answers(beliefs)
+        return (best[np.arange(len(targets)), targets] & (targets >= 0)) / best.sum(1)
 
     def judge(self, beliefs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
         """The metric, and a smooth loss that breaks its ties: log loss, or the unrounded squared error."""
@@ -69,7 +87,7 @@ class Answers(Struct, frozen=True):
         else:
             given = np.where(targets >= 0, beliefs[np.arange(len(targets)), targets], 0)
             losses = -np.log(given.clip(1e-9))
-        return float(self.marks(self.decide(beliefs), targets).mean()), float(losses.mean())
+        return float(self.marks(beliefs, targets).mean()), float(losses.mean())
 
     def cost(self, metric: float) -> float:
         """The metric, turned so that less is better."""

@@ -75,7 +75,8 @@ def ask(
             opinions.append(checked_beliefs(member, answerer, store, store.questions(), hardware)[0])
             explanations.append(explain(answerer, store, store.questions()[0], hardware))
     beliefs = np.average(opinions, 0, predictor.weights)
-    answer = prediction(card.answers, explanations[0].question, int(card.answers.decide(beliefs[None])[0]), beliefs)
+    asked = explanations[0].question
+    answer = prediction(card.answers, asked, int(card.answers.decide(beliefs[None], [asked])[0]), beliefs)
     answer = {key: value for key, value in answer.items() if key not in ("id", "answer")}
     return answer | {"options": list(options), "moments": _top_moments(explanations[int(np.argmax(predictor.weights))])}
 

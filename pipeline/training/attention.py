@@ -38,10 +38,10 @@ def explain(answerer: Answerer, store: Store, question: Question, hardware: Hard
     """MDAM's weights are its last layer's, averaged over heads. STA's are those for the option that it chose."""
     dataset = answerer.dataset(store, [question], hardware)
     answerer.model.to(hardware.device).eval()
-    with hardware.running(), hardware.autocast():
+    with hardware.running():
         scores, maps = answerer.model(collate([dataset[0]])[0].to(hardware.device))
     beliefs = answerer.answers.beliefs(scores.float()).cpu().numpy()
-    decided = int(answerer.answers.decide(beliefs)[0])
+    decided = int(answerer.answers.decide(beliefs, [question])[0])
     option = decided if question.options else 0
     streams = {
         name: (weights[0, -1].mean(0) if answerer.recipe.model == "mdam" else weights[0, option]).float().cpu().numpy()

@@ -8,7 +8,9 @@ from itertools import islice
 import numpy as np
 
 from vqa_pipe.models.batch import Batch
+from vqa_pipe.pipeline.devices import start_thread
 from vqa_pipe.pipeline.errors import Stopped, cause
+from vqa_pipe.pipeline.interruption import stop_if_unwanted
 from vqa_pipe.pipeline.records import Question
 from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate
 
@@ -52,10 +54,11 @@ def load(dataset: QuestionDataset, batches: Sequence[list[int]]) -> Iterator[tup
         except OSError as error:
             raise Stopped(f"cannot read {dataset.store.url}: {cause(error)}. The same command goes on") from None
 
-    with ThreadPoolExecutor(_AHEAD) as pool:
+    with ThreadPoolExecutor(_AHEAD, "load", start_thread, (dataset.device,)) as pool:
         waiting = (pool.submit(read, indices) for indices in batches)
         ahead = deque(islice(waiting, _AHEAD))
         while ahead:
+            stop_if_unwanted()
             ready = ahead.popleft().result()
             ahead.extend(islice(waiting, 1))
             yield ready

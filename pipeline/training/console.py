@@ -16,8 +16,20 @@ def metric_of(result: Result, prefix: str = "") -> str:
     return "mse" if f"{prefix}mse" in result else "accuracy"
 
 
+def _overlap(result: Result) -> str:
+    return f"; {result['overlap']:,} of the questions are on training videos" if result.get("overlap") else ""
+
+
 def _counts(result: Result) -> str:
-    return f"{result['questions']:,} questions, {result['missing']:,} more with a missing clip"
+    excluded = f", {result['excluded']:,} more left out as seen in training" if result.get("excluded") else ""
+    return (
+        f"{result['questions']:,} questions, {result['missing']:,} more with a missing clip{excluded}{_overlap(result)}"
+    )
+
+
+def strongest_baseline(result: Result, metric: str) -> str:
+    name = result["strongest_baseline"]
+    return f"{name.replace('_', ' ')}, {figure(result['baselines'][name], metric)}"
 
 
 def _validation(result: Result) -> str:
@@ -27,7 +39,10 @@ def _validation(result: Result) -> str:
 
 def training_lines(result: Result) -> Iterator[str]:
     return columns(
-        [(run["run"], _validation(run), f"at epoch {run['best_epoch']} of {run['epochs']}") for run in result["runs"]]
+        [
+            (run["run"], _validation(run), f"at epoch {run['best_epoch']} of {run['epochs']}{_overlap(run)}")
+            for run in result["runs"]
+        ]
     )
 
 
@@ -48,11 +63,18 @@ def evaluation_lines(results: Result) -> Iterator[str]:
         if paper := result["paper"]:
             rows.append(("the paper", figure(paper["score"], metric), paper["note"]))
         yield from (f"  {line}" for line in columns(rows))
+        if result["ties"]:
+            yield f"  The model's best answers tie on {result['ties']:,} questions; each counts at its expected value."
+        if result["overlap"]:
+            yield "  The dataset's own splits share videos with training, so this score may be too high."
+        verdict = "clears" if result["clears_baseline"] else "does NOT clear"
+        yield f"  The score's interval {verdict} the strongest blind rule: {strongest_baseline(result, metric)}."
 
 
 def _scored(label: str, result: Result, metric: str) -> tuple[str, str, str]:
     ends = " to ".join(figure(end, metric) for end in result["interval"] or ())
-    return label, figure(result[metric], metric), (f"95% interval {ends}; " if ends else "") + _counts(result)
+    blind = f"blind {figure(result['baselines'][result['strongest_baseline']], metric)}; "
+    return label, figure(result[metric], metric), (f"95% interval {ends}; " if ends else "") + blind + _counts(result)
 
 
 def prediction_lines(results: Result) -> Iterator[str]:
@@ -78,3 +100,4 @@ def ablation_lines(result: Result) -> Iterator[str]:
             paper = figure(row["paper"]["score"], metric) if row["paper"] else ""
             table.append((row["row"], figure(row["mean"], metric), spread, paper))
         yield from (f"  {line}" for line in columns(table))
+        yield f"  The strongest blind rule is {strongest_baseline(first, metric)}."

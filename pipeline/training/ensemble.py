@@ -4,17 +4,21 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import optuna
 
+from vqa_pipe.pipeline.atomic import write_bytes
 from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.outputs import check_out
 from vqa_pipe.pipeline.training.answers import Answers
-from vqa_pipe.pipeline.training.files import write_json
+from vqa_pipe.pipeline.training.files import read_json, write_json
 from vqa_pipe.pipeline.training.predictor import Ensemble, Member, Predictor
-from vqa_pipe.pipeline.training.runs import ENSEMBLE, Run, find_runs
+from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs, holds_only_hidden_files
 from vqa_pipe.pipeline.training.train import StoreLike
 
 log = logging.getLogger(__name__)
@@ -72,17 +76,14 @@ def ensemble(
         if (run.settings().recipe.task, run.settings().data_fingerprint) != (first.recipe.task, first.data_fingerprint):
             raise InputError(f"{members[0].folder} and {run.folder} differ in task or data: mix the runs of one task")
     folder = Path(out or Path(os.path.commonpath([run.folder for run in members]), "ensemble"))
-    if os.path.isfile(folder / ENSEMBLE):
-        if not overwrite:
-            raise InputError(f"{folder} holds an ensemble: name another --out, or add --overwrite")
-    else:
-        Run(folder).check_unused()
+    check_out(folder, lambda path: _is_ensemble(path) or holds_only_hidden_files(path), folder=True)
+    if _is_ensemble(folder) and not overwrite:
+        raise InputError(f"{folder} holds an ensemble: name another --out, or add --overwrite")
 
-    predictor = Predictor(folder, members, [1.0] * len(members))
+    predictor = Predictor(members[0].folder, members, [1.0] * len(members))
     opened, task = predictor.task(store)
-    questions = task.labelled("val")
-    if not questions:
-        raise InputError(f"{opened.url}: task {task.name} has no labelled validation questions")
+    seen, scorable = predictor.scorable(opened, task, "val")
+    questions = scorable.questions
     spaces, parts = zip(*predictor.each(opened, task, questions, device), strict=True)
     answers, beliefs = spaces[0], np.stack(parts)
     targets = answers.targets(questions)
@@ -92,11 +93,14 @@ def ensemble(
     places = [os.path.relpath(run.folder, folder.resolve()) for run in members]
     listed = list(map(Member, places, weights.tolist(), [run.checksum() for run in members]))
     write_json(folder / ENSEMBLE, Ensemble(members=listed))
+    write_bytes(folder / SEEN, msgspec.json.encode(seen.and_validated_on(opened, questions)))
     name = f"val_{answers.metric}"
     return {
         "run": str(folder),
         "questions": len(questions),
         "missing": task.missing["val"],
+        "excluded": scorable.excluded,
+        "overlap": sum(scorable.overlapping),
         name: answers.judge(np.average(beliefs, 0, weights), targets)[0],
         "equal_weights": answers.judge(beliefs.mean(0), targets)[0],
         "members": [
@@ -104,3 +108,9 @@ def ensemble(
             for run, weight, own in zip(members, weights, beliefs, strict=True)
         ],
     }
+
+
+def _is_ensemble(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(read_json(folder / ENSEMBLE, Ensemble))
+    return False

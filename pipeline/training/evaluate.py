@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from vqa_pipe.pipeline.atomic import write_bytes
+from vqa_pipe.pipeline.atomic import replacing
 from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.outputs import check_out, receipted
 from vqa_pipe.pipeline.records import Question
-from vqa_pipe.pipeline.training.answers import Answers, Kind
+from vqa_pipe.pipeline.training.answers import Answers, Kind, best_answers
+from vqa_pipe.pipeline.training.baselines import baselines
 from vqa_pipe.pipeline.training.predictor import Predictor
 from vqa_pipe.pipeline.training.published import published
-from vqa_pipe.pipeline.training.scores import baselines, interval
-from vqa_pipe.pipeline.training.tasks import SPLITS, Task
+from vqa_pipe.pipeline.training.scores import interval
 from vqa_pipe.pipeline.training.train import StoreLike
 
 
@@ -50,20 +50,32 @@ def evaluate(
 def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> dict[str, Any]:
     opened, task = predictor.task(store)
     scored = "val" if split == "test" and not task.labelled("test") else split
-    questions = _needed(task, scored, labelled=True)
+    seen, scorable = predictor.scorable(opened, task, scored)
+    questions, recipe = scorable.questions, predictor.runs[0].settings().recipe
     answers, beliefs = predictor.beliefs(opened, task, questions, device)
-    decided, targets = answers.decide(beliefs), answers.targets(questions)
-    marks, recipe = answers.marks(decided, targets), predictor.runs[0].settings().recipe
+    targets, blind = answers.targets(questions), baselines(answers, seen.train, questions)
+    marks, tied = answers.marks(beliefs, targets), best_answers(beliefs).sum(1) > 1
 
     def figure(rows: list[int]) -> dict[str, Any]:
         reach = interval(marks[rows], [questions[row] for row in rows], answers.metric)
-        return {"questions": len(rows), answers.metric: float(marks[rows].mean()), "interval": reach}
+        rules = {name: float(scores[rows].mean()) for name, scores in blind.items()}
+        strongest = min(rules, key=lambda name: answers.cost(rules[name]))
+        return {
+            "questions": len(rows),
+            answers.metric: float(marks[rows].mean()),
+            "interval": reach,
+            "ties": int(tied[rows].sum()),
+            "overlap": sum(scorable.overlapping[row] for row in rows),
+            "baselines": rules,
+            "strongest_baseline": strongest,
+            "clears_baseline": bool(reach and max(map(answers.cost, reach)) < answers.cost(rules[strongest])),
+        }
 
     result: dict[str, Any] = {"run": str(predictor.folder), "task": task.name, "split": scored}
     result |= {"model": recipe.model, "variant": recipe.variant, "members": len(predictor.runs)}
-    result |= figure(list(range(len(questions)))) | {"missing": task.missing[scored]}
+    result |= figure(list(range(len(questions)))) | {"missing": task.missing[scored], "excluded": scorable.excluded}
     if answers.kind == "count":
-        result["mse_zero_as_one"] = float(answers.marks(decided.clip(1), targets.clip(1)).mean())
+        result["mse_zero_as_one"] = float(answers.marks(beliefs.clip(1), targets.clip(1)).mean())
     present = {question.id for question in opened.questions()}
     lost = [q for q in opened.questions(True) if (q.task, q.split) == (task.name, scored) and q.id not in present]
     result["by_type"] = {
@@ -71,7 +83,6 @@ def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> di
         | {"missing": sum(name in _types(question) for question in lost)}
         for name in sorted({name for question in questions for name in _types(question)})
     }
-    result["baselines"] = baselines(answers, task.labelled("train"), questions)
     papers = [published(opened, run.settings().recipe) for run in predictor.runs]
     result["paper"] = papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None
     result["note"] = None if scored == split else "test has no labelled questions here, so this is validation"
@@ -96,19 +107,20 @@ def predict(
         raise InputError(
             f"{run} holds {len(predictors)} runs, and --out is one file: name one, such as {predictors[0].folder}"
         )
-    if out is not None and os.path.exists(out) and not os.path.isfile(out):
-        raise InputError(f"--out {out} is a folder or a device: name a file")
+    path = None if out is None else check_out(out)
     for predictor in predictors:
         opened, task = predictor.task(store)
         if kind not in (None, task.kind):
             raise InputError(f"--format {format} holds answers of the kind `{kind}`, unlike task {task.name}'s")
-        questions = _needed(task, split, labelled=False)
+        predictor.check_imported_features(opened, predictor.seen(opened, task))
+        questions = task.needed(split, labelled=False)
         answers, beliefs = predictor.beliefs(opened, task, questions, device)
-        rows = zip(questions, answers.decide(beliefs).tolist(), beliefs, strict=True)
-        path = Path(out or predictor.folder / f"predictions-{split}.{extension}")
-        write_bytes(path.resolve(), encode([prediction(answers, *row) for row in rows]))
+        rows = zip(questions, answers.decide(beliefs, questions).tolist(), beliefs, strict=True)
+        own = predictor.folder / f"predictions-{split}.{extension}"
+        with receipted(path) if path else replacing(own) as partial:
+            partial.write_bytes(encode([prediction(answers, *row) for row in rows]))
         counts = {"questions": len(questions), "missing": task.missing[split]}
-        results.append({"run": str(predictor.folder), "out": str(path), "split": split} | counts)
+        results.append({"run": str(predictor.folder), "out": str(out or own), "split": split} | counts)
     return _one_or_many(results)
 
 
@@ -126,18 +138,6 @@ def _types(question: Question) -> set[str]:
     if question.type is None:
         return set()
     return {question.type, question.type[0]} if question.task == "nextqa" else {question.type}
-
-
-def _needed(task: Task, split: str, labelled: bool) -> list[Question]:
-    if split not in SPLITS:
-        raise InputError(f"there is no split {split!r}: choose from {', '.join(SPLITS)}")
-    questions = task.labelled(split) if labelled else task.questions[split]
-    if not questions:
-        missing = f" ({task.missing[split]} lack their clips)" if task.missing[split] else ""
-        raise InputError(
-            f"task {task.name} has no {'labelled ' * labelled}{split} questions{missing}: try another --split"
-        )
-    return questions
 
 
 def _one_or_many(results: list[dict[str, Any]]) -> dict[str, Any]:

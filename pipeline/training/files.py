@@ -1,7 +1,7 @@
 """A run's files, which say which format they are in."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -57,3 +57,9 @@ def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:
     with reading(path), safe_open(path, "pt") as file:
         description, names = _decode(path, (file.metadata() or {})["vqa-pipe"], kind), file.keys()
         return description, {name: file.get_tensor(name) for name in names}
+
+
+def is_checkpoint(path: Path) -> bool:
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return "vqa-pipe" in (file.metadata() or {})
+    return False

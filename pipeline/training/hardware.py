@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from vqa_pipe.pipeline.devices import choose_device, is_out_of_memory, true_fp32
 from vqa_pipe.pipeline.errors import Stopped
-from vqa_pipe.pipeline.vision.embedder import choose_device
 from vqa_pipe.pipeline.vision.onednn import has_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,15 +42,15 @@ class Hardware:
         return torch.GradScaler(self.device.type, enabled=needed)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, mend: str = "free some, or give another --device") -> Iterator[None]:
         """Repeatable arithmetic (on a CPU ours already is), and a plain message when memory runs out."""
         try:
             with _repeatable(self.device) if self.device.type == "cuda" else nullcontext():
                 yield
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
                 raise
-            raise Stopped(f"{self.device} is out of memory: lower --cache-gb, --batch-size or --story-length") from None
+            raise Stopped(f"{self.device} is out of memory: {mend}") from None
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _repeatable(gpu: torch.device) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with torch.cuda.device(gpu):
+        with torch.cuda.device(gpu), true_fp32():
             yield
     finally:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from vqa_pipe.models.batch import Batch
-from vqa_pipe.pipeline.errors import Stopped
+from vqa_pipe.pipeline.errors import InputError, Stopped
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answerer import Answerer, Card
 from vqa_pipe.pipeline.training.answers import LOSSES, Kind
@@ -87,6 +87,8 @@ class Trainer:
         if run.last.exists():
             self._restore(run)
             self._publish(run)
+            if not run.best.exists():
+                raise InputError(f"{run.best} has gone: put it back, or train anew with --overwrite")
             log.info("%s: going on after epoch %d", run.folder, len(self.history))
         for phase in self.phases:
             for epoch in phase.epochs:

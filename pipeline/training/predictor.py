@@ -12,12 +12,13 @@ from msgspec import Struct
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Question
 from vqa_pipe.pipeline.store.reader import Store, open_store
-from vqa_pipe.pipeline.training.answerer import Answerer
+from vqa_pipe.pipeline.training.answerer import Answerer, inputs_of
 from vqa_pipe.pipeline.training.answers import Answers
 from vqa_pipe.pipeline.training.files import Versioned, read_json
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.runs import ENSEMBLE, Run, find_runs
-from vqa_pipe.pipeline.training.tasks import Task, load_task
+from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs
+from vqa_pipe.pipeline.training.seen import Scorable, Seen
+from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task
 from vqa_pipe.pipeline.training.train import StoreLike, find_store
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,39 @@ class Predictor:
         except InputError as error:
             raise error if store else InputError(f"{error}. If the store has moved, name it with --store") from None
         return opened, load_task(opened, settings.recipe.task)
+
+    def seen(self, store: Store, task: Task) -> Seen | None:
+        """What it trained and validated on. None if a run has no record of that, and the store's data has changed."""
+        for folder in (self.folder, *(run.folder for run in self.runs)):
+            if (folder / SEEN).exists():
+                return read_json(folder / SEEN, Seen)
+        unchanged = self.runs[0].settings().data_fingerprint == data_fingerprint(store, task)
+        return Seen.of(store, task) if unchanged else None
+
+    def scorable(self, store: Store, task: Task, split: str) -> tuple[Seen, Scorable]:
+        """The questions of a split that a score may count, with the record that decides it."""
+        task.needed(split, labelled=True)
+        if (seen := self.seen(store, task)) is None:
+            raise InputError(
+                f"{self.folder} has no record of the questions that it saw, and the data in {store.url} has changed, "
+                "so a score could count them: give the store that it was trained on as --store, or train it again"
+            )
+        self.check_imported_features(store, seen)
+        if not (scorable := seen.scorable(store, task, split)).questions:
+            raise InputError(
+                f"{self.folder} was trained or validated on all the {split} questions in {store.url}, or on their "
+                "videos: train it again on the splits as they are now"
+            )
+        return seen, scorable
+
+    def check_imported_features(self, store: Store, seen: Seen | None) -> None:
+        """Features that were imported without a name can be told from another model's only by their values."""
+        reads_frames = any("frames" in inputs_of(run.settings().recipe) for run in self.runs)
+        if reads_frames and store.settings.is_unnamed_import and not (seen and seen.has_same_features(store)):
+            raise InputError(
+                f"{store.url} was not imported from the files that {self.folder} was trained on, so its features may "
+                "be another model's: if they are not, import both with one --features-name, and train again"
+            )
 
     def answerers(self) -> Iterator[Answerer]:
         """Each run's best model, loaded when its turn comes."""

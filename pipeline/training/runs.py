@@ -3,23 +3,30 @@
 import fcntl
 import io
 import os
-import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
-from vqa_pipe.pipeline.atomic import write_bytes
+from vqa_pipe.pipeline.atomic import sweep, write_bytes
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.hashing import content_hash
-from vqa_pipe.pipeline.training.files import Versioned, read_json, reading, write_json
+from vqa_pipe.pipeline.interruption import stop_if_unwanted
+from vqa_pipe.pipeline.outputs import check_out
+from vqa_pipe.pipeline.training.files import Versioned, is_checkpoint, read_json, reading, write_json
 from vqa_pipe.pipeline.training.recipe import Recipe, flag
+from vqa_pipe.pipeline.training.seen import Seen
+from vqa_pipe.pipeline.training.tasks import SPLITS
 
 SETTINGS = "run.json"
 ENSEMBLE = "ensemble.json"
+SEEN = "seen.json"
+_PREDICTIONS = [f"predictions-{split}.{extension}" for split in SPLITS for extension in ("jsonl", "json", "txt")]
 Epoch = dict[str, int | float | str | bool]  # a line of metrics.jsonl
 
 
@@ -49,8 +56,8 @@ class Run:
         return self.folder / "metrics.jsonl"
 
     @property
-    def tensorboard(self) -> Path:
-        return self.folder / "tensorboard"
+    def events(self) -> Path:
+        return self.folder / "tensorboard/events.out.tfevents.0"
 
     def exists(self) -> bool:
         return os.path.isfile(self.folder / SETTINGS)
@@ -65,8 +72,8 @@ class Run:
             return msgspec.json.Decoder(Epoch).decode_lines(self.metrics.read_bytes())
 
     def write_history(self, history: list[Epoch]) -> None:
-        if find_spec("tensorboard"):
-            write_bytes(self.tensorboard / "events.out.tfevents.0", _events(history))
+        if find_spec("tensorboard") and not self.events.parent.is_file():
+            write_bytes(self.events, _events(history))
         write_bytes(self.metrics, msgspec.json.Encoder().encode_lines(history))
 
     def checksum(self) -> str:
@@ -76,49 +83,75 @@ class Run:
     def finished(self) -> bool:
         return self.exists() and len(self.history()) >= self.settings().recipe.epochs
 
-    def check_unused(self) -> None:
-        try:
-            taken = any(not name.startswith(".") for name in os.listdir(self.folder))
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InputError(f"{self.folder}: {cause(error)}; name another --out") from None
-        if taken:
-            raise InputError(f"{self.folder} holds other files, and is left as it is: name another --out")
+    def can_go_on(self, settings: Settings) -> bool:
+        """Whether this is a run of these very settings, and its files allow training to go on or to be skipped."""
+        with suppress(InputError):
+            needed = [self.best] if self.finished() else [self.best, self.last]
+            return self.settings() == settings and all(map(is_checkpoint, needed))
+        return False
+
+    def _is_ours(self, folder: Path) -> bool:
+        """Another program may have a run.json too. Ours may be damaged, and then its checkpoints tell."""
+        with suppress(InputError):
+            return bool(self.settings())
+        return is_checkpoint(self.best) or is_checkpoint(self.last) or holds_only_hidden_files(folder)
 
     def check(self, settings: Settings, overwrite: bool) -> None:
         """Raise unless training with these settings may use this folder."""
-        if not self.exists():
-            self.check_unused()
-        elif not overwrite and (self.best.exists() or self.last.exists()):
-            old = self.settings()
-            before, now = msgspec.to_builtins(old.recipe), msgspec.to_builtins(settings.recipe)
-            changes = [f"{flag(name)} {before[name]}" for name in before if before[name] != now.get(name)]
-            if changes or old.data_fingerprint != settings.data_fingerprint:
-                difference = changes[0] if changes else "other questions, clips or word vectors"
-                raise InputError(f"{self.folder} holds a run with {difference}: name another --out, or add --overwrite")
+        check_out(self.folder, self._is_ours, folder=True)
+        for path in (self.best, self.last, self.metrics, self.folder / SEEN):
+            if path.is_dir():
+                raise InputError(f"{path} is a folder, where the run needs a file: move it away")
+        if overwrite or not (self.best.exists() or self.last.exists()):
+            return
+        old = self.settings()
+        before, now = msgspec.to_builtins(old.recipe), msgspec.to_builtins(settings.recipe)
+        changes = [f"{flag(name)} {before[name]}" for name in before if before[name] != now.get(name)]
+        if changes or old.data_fingerprint != settings.data_fingerprint:
+            difference = changes[0] if changes else "other questions, clips or word vectors"
+            raise InputError(f"{self.folder} holds a run with {difference}: name another --out, or add --overwrite")
 
     @contextmanager
-    def claimed(self, settings: Settings, overwrite: bool) -> Iterator[None]:
-        """Hold the folder against other trainers, with these settings in it. The lock dies with the process."""
+    def claimed(self, settings: Settings, seen: Seen, overwrite: bool, wait_seconds: float) -> Iterator[None]:
+        """Hold the folder against other trainers, with these settings in it. The lock dies with the process.
+
+        `overwrite` discards the run there, unless it is an unfinished one that this very command would make again.
+        """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = open(self.folder / ".lock", "w")  # noqa: SIM115
+            lock = open(self.folder / ".lock", "a")  # noqa: SIM115
         except OSError as error:
             raise InputError(f"cannot write to {self.folder}: {cause(error)}; name another --out") from None
         with lock:
-            with suppress(OSError):  # some cluster file systems have no locks
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(f"{self.folder} is being trained by another process: wait for it") from None
+            self._acquire(lock, time.monotonic() + wait_seconds)
             self.check(settings, overwrite)
-            if overwrite or not (self.best.exists() or self.last.exists()):
-                for path in (self.metrics, self.last, self.best, *self.folder.glob("predictions-*")):
-                    path.unlink(missing_ok=True)
-                shutil.rmtree(self.tensorboard, ignore_errors=True)
+            sweep(self.folder)
+            discard = overwrite and (not self.can_go_on(settings) or self.finished())
+            if discard or not (self.best.exists() or self.last.exists()):
+                predictions = [self.folder / name for name in _PREDICTIONS]
+                for path in (self.last, self.best, self.metrics, self.events, self.folder / SEEN, *predictions):
+                    if path.is_file() or path.is_symlink():
+                        path.unlink()
             write_json(self.folder / SETTINGS, settings)
+            write_bytes(self.folder / SEEN, msgspec.json.encode(seen))
             yield
+
+    def _acquire(self, lock: IO[str], deadline: float) -> None:
+        while True:
+            try:
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise InputError(f"{self.folder} is being trained by another process: wait for it") from None
+            except OSError:
+                return  # some cluster file systems have no locks
+            stop_if_unwanted()
+            time.sleep(0.1)
+
+
+def holds_only_hidden_files(folder: Path) -> bool:
+    """Such as a lock. Nothing that a run or an ensemble writes would replace one."""
+    return all(name.startswith(".") for name in os.listdir(folder))
 
 
 def _events(history: list[Epoch]) -> bytes:
@@ -140,7 +173,8 @@ def find_runs(path: str | os.PathLike[str]) -> list[Path]:
     """The run or ensemble in this folder, or else all those below it."""
     found = []
     for folder, below, names in os.walk(path):
-        below.sort(key=lambda name: (len(name), name))  # seed-2 before seed-10
+        visible = [name for name in below if not name.startswith(".")]
+        below[:] = sorted(visible, key=lambda name: (len(name), name))  # seed-2 before seed-10
         if SETTINGS in names or ENSEMBLE in names:
             found.append(Path(folder))
             below.clear()

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import xxhash
+
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.hashing import fingerprint
 from vqa_pipe.pipeline.records import Question
@@ -23,8 +25,19 @@ class Task:
     def labelled(self, split: str) -> list[Question]:
         return [question for question in self.questions[split] if question.answer is not None]
 
+    def needed(self, split: str, labelled: bool) -> list[Question]:
+        """The split's questions, of which there must be some."""
+        if split not in SPLITS:
+            raise InputError(f"there is no split {split!r}: choose from {', '.join(SPLITS)}")
+        questions = self.labelled(split) if labelled else self.questions[split]
+        if not questions:
+            missing = f" ({self.missing[split]} lack their clips)" if self.missing[split] else ""
+            raise InputError(f"task {self.name} has no {'labelled ' * labelled}{split} questions{missing}")
+        return questions
+
 
 def task_names(store: Store) -> list[str]:
+    store.check_complete()
     store.text()
     names = sorted({question.task for question in store.questions(include_missing=True)})
     if not names:
@@ -49,8 +62,22 @@ def load_task(store: Store, name: str | None = None) -> Task:
     held_out = all(question.answer is None for question in splits["val"])
     if held_out:
         stories = sorted({q.clips for q in splits["train"] if q.answer is not None}, key=fingerprint)
-        chosen = set(stories[: -(-len(stories) // 10)] if len(stories) > 1 else ())
-        splits["val"] += [question for question in splits["train"] if question.clips in chosen]
-        splits["train"] = [question for question in splits["train"] if question.clips not in chosen]
+        chosen = {_videos(store, clips) for clips in stories[: -(-len(stories) // 10)] if len(stories) > 1}
+        training, splits["train"] = splits["train"], []
+        for question in training:  # the copies of a video go with it
+            splits["val" if _videos(store, question.clips) in chosen else "train"].append(question)
     missing = Counter[str](q.split for q in everything) - Counter[str](q.split for q in present)
     return Task(name, next(iter(kinds), None), splits, missing, held_out)
+
+
+def _videos(store: Store, clips: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(store.content(clip) or clip for clip in clips)
+
+
+def data_fingerprint(store: Store, task: Task) -> str:
+    """Changes with anything that training or validation reads."""
+    splits = [[(q.clips, q.text, q.options, q.answer) for q in task.labelled(split)] for split in ("train", "val")]
+    clips = sorted({clip for split in splits for story, *_ in split for clip in story} & store.entries.keys())
+    text = store.text()
+    vectors = None if text.vectors is None else (text.vocabulary, xxhash.xxh3_64_hexdigest(text.vectors.tobytes()))
+    return fingerprint(splits, [(store.entries[c].checksum, store.entries[c].captions) for c in clips], vectors)

@@ -11,22 +11,20 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-import xxhash
-
 from vqa_pipe.pipeline.cluster import cluster_executor
-from vqa_pipe.pipeline.cluster.place import local_devices
+from vqa_pipe.pipeline.devices import local_devices, worker_device
 from vqa_pipe.pipeline.errors import InputError, Stopped
-from vqa_pipe.pipeline.hashing import fingerprint
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answerer import check_inputs
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.loop import Trainer
 from vqa_pipe.pipeline.training.recipe import RECIPES, Recipe, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run, Settings
-from vqa_pipe.pipeline.training.tasks import Task, load_task, task_names
-from vqa_pipe.pipeline.vision.embedder import choose_device
+from vqa_pipe.pipeline.training.seen import Seen
+from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, task_names
 
 log = logging.getLogger(__name__)
+_HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch
 StoreLike = Store | str | os.PathLike[str] | None
 
 
@@ -39,6 +37,7 @@ class Job:
     device: str = "auto"
     cache_gb: float | None = None
     overwrite: bool = False
+    wait_seconds: float = 0  # for another process to let go of the folder
 
     def __call__(self, store: Store | None = None) -> dict[str, Any]:
         run, recipe = Run(self.folder), self.settings.recipe
@@ -51,7 +50,10 @@ class Job:
             if data_fingerprint(store, task) != self.settings.data_fingerprint:
                 raise Stopped(f"{store.url} changed while runs were waiting to start: run the command again")
             hardware = Hardware.choose(self.device, recipe.precision, self.cache_gb)
-            with run.claimed(self.settings, self.overwrite), hardware.running():
+            with (
+                run.claimed(self.settings, Seen.of(store, task), self.overwrite, self.wait_seconds),
+                hardware.running("lower --cache-gb, --batch-size or --story-length"),
+            ):
                 _announce(self.folder, task, recipe, hardware)
                 Trainer(store, task, recipe, hardware).fit(run)
         history = run.history()
@@ -73,15 +75,6 @@ def _announce(folder: Path, task: Task, recipe: Recipe, hardware: Hardware) -> N
         " (a tenth of the training clips, held out)" if task.held_out else "",
         task.missing["train"] + task.missing["val"],
     )
-
-
-def data_fingerprint(store: Store, task: Task) -> str:
-    """Changes with anything that training or validation reads."""
-    splits = [[(q.clips, q.text, q.options, q.answer) for q in task.labelled(split)] for split in ("train", "val")]
-    clips = sorted({clip for split in splits for story, *_ in split for clip in story} & store.entries.keys())
-    text = store.text()
-    vectors = None if text.vectors is None else (text.vocabulary, xxhash.xxh3_64_hexdigest(text.vectors.tobytes()))
-    return fingerprint(splits, [(store.entries[c].checksum, store.entries[c].captions) for c in clips], vectors)
 
 
 def find_store(store: StoreLike) -> Store:
@@ -165,15 +158,22 @@ class Planner:
 
     def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
         """Here, one after another, unless there are workers: an executor, a cluster, or several devices."""
-        devices = local_devices(self._device)
-        for device in devices if len(devices) > 1 else ():
-            choose_device(device)
+        if not all(Run(job.folder).can_go_on(job.settings) and Run(job.folder).finished() for job in jobs):
+            # The same command may have been cut short, and then --overwrite has done its work on these runs.
+            jobs = [replace(job, overwrite=False) if Run(job.folder).can_go_on(job.settings) else job for job in jobs]
+        elsewhere = self._executor or any(self._place.values())
+        devices = [self._device] if elsewhere and "," not in self._device else local_devices(self._device)
         workers = cluster_executor(**self._place, devices=devices if len(jobs) > 1 else None)
         with nullcontext(self._executor) if self._executor else workers as executor:
             if executor is None:
                 return [replace(job, device=devices[0])(self.store) for job in jobs]
-            device = "auto" if len(devices) > 1 else self._device  # each worker sees only its own
-            futures = {executor.submit(replace(job, folder=job.folder.absolute(), device=device)): job for job in jobs}
+            device = worker_device(devices) if len(devices) > 1 else devices[0]
+            futures = {
+                executor.submit(
+                    replace(job, folder=job.folder.absolute(), wait_seconds=_HANDOVER_SECONDS, device=device)
+                ): job
+                for job in jobs
+            }
             for done, future in enumerate(as_completed(futures), 1):  # one run's failure does not cut the others short
                 log.info("%s: %s (%d of %d)", futures[future].folder, future.exception() or "done", done, len(jobs))
             return [future.result() | {"run": str(job.folder)} for future, job in futures.items()]
@@ -204,7 +204,11 @@ def train(
         for number in range(seed, seed + (seeds or 1)):
             own = folder / f"seed-{number}" if seeds else folder
             jobs.append(planner.job(own, task, {"variant": variant, "seed": number}))
-    return {"runs": planner.run(jobs)}
+    overlaps = {
+        task.name: sum(Seen.of(planner.store, task).scorable(planner.store, task, "val").overlapping)
+        for task in planner.tasks
+    }
+    return {"runs": [result | {"overlap": overlaps[result["task"]]} for result in planner.run(jobs)]}
 
 
 def folder_name(task: str) -> str:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from PIL import Image
 
 from vqa_pipe.pipeline.errors import ClipError, cause
-from vqa_pipe.pipeline.hashing import content_hash, stamp
+from vqa_pipe.pipeline.hashing import content_hash, stamp, total_size
 from vqa_pipe.pipeline.records import Clip, Decoder, Facts, Preprocess, Slots
 from vqa_pipe.pipeline.video.sampling import Timeline
 from vqa_pipe.pipeline.vision.crop import crop
@@ -38,6 +38,7 @@ class Decoded(Struct, frozen=True):
     facts: Facts
     stamp: str
     content: str
+    size: int
     cpu_seconds: float
 
 
@@ -87,7 +88,7 @@ def _decode(job: Job, sender: _Sender) -> Decoded | str:
         slots, digests = fetch_frames(
             job.root, job.clip, job.steps, sender.take, job.decoder, sender.beat, timelines, job.threads
         )
-        content = content_hash(paths, sender.beat)
+        content, size = content_hash(paths, sender.beat), total_size(paths)
         if stamp(paths) != before:
             return f"{job.clip.sources[0]} changed while it was being read"
     except ClipError as error:
@@ -98,7 +99,7 @@ def _decode(job: Job, sender: _Sender) -> Decoded | str:
     seconds = sum(timeline.end_seconds for timeline in timelines)
     black = sum(digest in sender.black for digest in digests)
     facts = Facts(sum(map(len, timelines)), None if np.isnan(seconds) else seconds, len(set(digests)), black)
-    return Decoded(slots, digests, facts, before, content, time.process_time() - started)
+    return Decoded(slots, digests, facts, before, content, size, time.process_time() - started)
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -21,10 +21,11 @@ _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", 
 class Arithmetic(NamedTuple):
     dtype: torch.dtype
     fp32_blocks: int = 0  # most of the error arises in a ResNet's first blocks
+    plain: bool = False  # the network as its authors wrote it, with nothing folded or fused
 
     def __str__(self) -> str:
         blocks = "1 block" if self.fp32_blocks == 1 else f"{self.fp32_blocks} blocks"
-        return _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
+        return "plain " * self.plain + _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
 
     def shortfall(self, features: np.ndarray, exact: np.ndarray) -> str | None:
         """What is wrong with its features, beside those of fp32 for the same frames."""
@@ -38,6 +39,7 @@ class Arithmetic(NamedTuple):
 
 
 FP32 = Arithmetic(torch.float32)
+PLAIN_FP32 = Arithmetic(torch.float32, plain=True)
 
 
 def ladder(backbone: Backbone, device: torch.device, precision: Precision) -> list[Arithmetic]:
@@ -45,7 +47,7 @@ def ladder(backbone: Backbone, device: torch.device, precision: Precision) -> li
     if precision == "fp32":
         return [FP32]
     is_resnet, steps = is_plain_resnet(backbone.network), []
-    if precision == "int8" and is_resnet and device.type == "cpu" and onednn.available():
+    if precision == "int8" and is_resnet and device.type == "cpu" and onednn.available(torch.int8):
         steps += [Arithmetic(torch.int8, depth) for depth in (1, 4)]
     elif precision == "int8":
         log.warning("int8 is for plain ResNets on x86 processors; going on as with --precision auto")

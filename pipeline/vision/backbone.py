@@ -17,7 +17,7 @@ from vqa_pipe.pipeline.vision.weights import RESNET152, RESNET152_PREPROCESS, RE
 
 @dataclass(frozen=True)
 class Backbone:
-    network: nn.Module  # a plain ResNet's layers, or else: normalised [batch, 3, crop, crop] -> pooled [batch, width]
+    network: nn.Module  # normalised [batch, 3, crop, crop] -> pooled [batch, width]
     preprocess: Preprocess
     width: int
 
@@ -59,9 +59,7 @@ def _timm_model(name: str) -> tuple[Backbone, tuple[str, ...]]:
     import timm
 
     config = timm_config(name)
-    channels, height, width = config.input_size
-    if channels != 3 or height != width or config.crop_mode not in ("center", "squash") or config.crop_pct > 1:
-        raise InputError(f"--backbone {name} needs preprocessing other than a resize and a square crop: choose another")
+    height = config.input_size[1]
     preprocess = Preprocess(
         int(height / config.crop_pct),
         height,

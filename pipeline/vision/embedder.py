@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.vision.arithmetic import FP32, Arithmetic
+from vqa_pipe.pipeline.devices import is_out_of_memory, start_thread, true_fp32
+from vqa_pipe.pipeline.errors import cause
+from vqa_pipe.pipeline.vision.arithmetic import FP32, PLAIN_FP32, Arithmetic
 from vqa_pipe.pipeline.vision.backbone import Backbone
 from vqa_pipe.pipeline.vision.folding import is_plain_resnet
 from vqa_pipe.pipeline.vision.int8 import calibration_pictures
@@ -23,19 +24,9 @@ from vqa_pipe.pipeline.vision.resnet import FoldedResNet
 log = logging.getLogger(__name__)
 
 CHECKED_FRAMES = 8
+_CHECKED_FP32_FRAMES = 2  # only a faulty operator makes fp32 differ, and that shows on any frame
 _CPU_BATCH, _GPU_BATCH = 4, 128
 _GPU_LANES = 2  # one copies while the other computes
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
-        raise InputError(f"--device {name} is not auto, cpu, cuda or cuda:N")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; use --device cpu or auto")
-    return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device("cpu")
 
 
 def _cpu_batch(cores: int) -> int:
@@ -54,6 +45,11 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
 
 
+def _start_lane(device: torch.device) -> None:
+    torch.set_num_threads(1)
+    start_thread(device)
+
+
 class Embedder:
     """Runs batches on lanes: threads that share the weights.
 
@@ -62,7 +58,8 @@ class Embedder:
     """
 
     def __init__(self, backbone: Backbone, device: torch.device, arithmetics: Sequence[Arithmetic], cores: int) -> None:
-        self.device, self._arithmetics = device, list(arithmetics)
+        self._reference = PLAIN_FP32 if is_plain_resnet(backbone.network) else FP32  # others are never rebuilt
+        self.device, self._arithmetics = device, list(dict.fromkeys([*arithmetics, self._reference]))
         self._source, self._side = backbone.network, backbone.preprocess.crop
         self._on_gpu = device.type == "cuda"
         self.device_name = torch.cuda.get_device_name(device) if self._on_gpu else "cpu"
@@ -72,7 +69,7 @@ class Embedder:
         self._shift, self._scale = (
             255 * torch.tensor(values, device=device) for values in (preprocess.mean, preprocess.std)
         )
-        self._unchecked, self._checks_running = CHECKED_FRAMES, 0
+        self._unchecked, self._checks_running = self._frames_to_check(), 0
         self._networks: dict[Arithmetic, Callable[[Tensor], Tensor]] = {}
         self._verdict, self._building, self._lane = threading.Condition(), threading.Lock(), threading.local()
         self._undo = ExitStack()
@@ -80,10 +77,11 @@ class Embedder:
         torch.set_num_threads(1)  # oneDNN packs weights for the number of threads in force
         if self._on_gpu:
             self._undo.callback(torch.cuda.empty_cache)
-            self._set(torch.backends.cudnn, "benchmark", True)
-            self._set(torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+            self._undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+            self._undo.enter_context(true_fp32())
         _keep_freed_memory()
-        self._pool = ThreadPoolExecutor(self.lanes, "embed", torch.set_num_threads, (1,))
+        self._pool = ThreadPoolExecutor(self.lanes, "embed", _start_lane, (device,))
         self._pool.submit(self._network, arithmetics[0])  # while the decoders start; the first batch meets any error
 
     def submit(self, crops: Sequence[np.ndarray]) -> Future[np.ndarray]:
@@ -95,16 +93,16 @@ class Embedder:
         self._networks.clear()
         self._undo.close()
 
-    def _set(self, owner: object, name: str, value: object) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+    def _frames_to_check(self) -> int:
+        arithmetic = self._arithmetics[0]
+        return 0 if arithmetic == self._reference else _CHECKED_FP32_FRAMES if arithmetic == FP32 else CHECKED_FRAMES
 
     def _embed(self, crops: Sequence[np.ndarray]) -> np.ndarray:
-        """The first frames are computed in fp32 too, and no lane gives out features until those have been compared."""
+        """The first frames are computed by the plain network too, and no lane gives out features until they agree."""
         while True:
             with self._verdict:
                 arithmetic = self._arithmetics[0]
-                checked = 0 if arithmetic == FP32 else min(self._unchecked, len(crops))
+                checked = min(self._unchecked, len(crops))
                 self._unchecked -= checked
                 self._checks_running += bool(checked)
             try:
@@ -118,26 +116,36 @@ class Embedder:
                 if features is not None and arithmetic == self._arithmetics[0]:  # no lane has found it wanting
                     self.used.add(str(arithmetic))
                     if checked and not self._unchecked:
-                        self._networks.pop(FP32, None)
+                        self._release_reference()
                     return features
+
+    def _release_reference(self) -> None:
+        """Once fp32 has passed its check, nothing falls back further, and the plain weights' memory is freed."""
+        if self._arithmetics[0] == FP32:
+            self._reference, self._arithmetics, self._source = FP32, [FP32], torch.nn.Identity()
+        self._networks.pop(PLAIN_FP32 if self._arithmetics[0] == FP32 else self._reference, None)
 
     def _attempt(self, arithmetic: Arithmetic, crops: Sequence[np.ndarray], checked: int) -> np.ndarray | None:
         """None if the arithmetic falls short, which drops it."""
-        if arithmetic == FP32:
-            return self._run(FP32, crops)
+        if arithmetic == self._reference:
+            return self._run(arithmetic, crops)
         try:
             features = self._run(arithmetic, crops)
             shortfall = None if np.isfinite(features).all() else "features that are not finite"
             if checked and not shortfall:
-                shortfall = arithmetic.shortfall(features[:checked], self._run(FP32, crops[:checked], CHECKED_FRAMES))
-        except RuntimeError as error:  # not every operator has every number type on every device
-            shortfall = f"an error ({cause(error)})"
+                shortfall = arithmetic.shortfall(
+                    features[:checked], self._run(self._reference, crops[:checked], checked)
+                )
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # the safer arithmetics need more
+                raise
+            shortfall = f"an error ({cause(error)})"  # not every operator has every number type on every device
         if not shortfall:
             return features
         with self._verdict:
             if arithmetic == self._arithmetics[0]:
                 self._networks.pop(self._arithmetics.pop(0), None)
-                self._unchecked = CHECKED_FRAMES
+                self._unchecked = self._frames_to_check()
                 log.warning("%s gave %s; going on in %s", arithmetic, shortfall, self._arithmetics[0])
         return None
 
@@ -148,8 +156,8 @@ class Embedder:
             try:
                 done.append(self._run_batch(self._network(arithmetic), crops[:size], size))
                 crops = crops[size:]
-            except torch.OutOfMemoryError:
-                if size == 1:
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
                     raise
                 self.batch_size = min(self.batch_size, size // 2)
                 log.warning("the device ran out of memory; going on with batches of %d", self.batch_size)
@@ -183,22 +191,22 @@ class Embedder:
                 if self._on_gpu:
                     torch.cuda.synchronize(self.device)  # the lanes' streams must find the weights in place
                 self._networks[arithmetic] = network
-                if arithmetic == FP32 == self._arithmetics[0]:
-                    del self._source  # nothing else will be built from it
             return network
 
     def _build(self, arithmetic: Arithmetic) -> Callable[[Tensor], Tensor]:
         network, side = self._source, self._side
-        if is_plain_resnet(network):
+        if arithmetic.plain and not self._on_gpu:
+            return network
+        if is_plain_resnet(network) and not arithmetic.plain:
             pixels = np.stack(calibration_pictures(side))
             example = self._normalised(torch.from_numpy(pixels).to(self.device))
-            return FoldedResNet(network, example, self.batch_size, *arithmetic, self.lanes)
+            return FoldedResNet(network, example, self.batch_size, arithmetic.dtype, arithmetic.fp32_blocks, self.lanes)
         moved = copy.deepcopy(network).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return lambda x: _autocast(moved, x, arithmetic)
 
 
 def _autocast(network: Callable[[Tensor], Tensor], x: Tensor, arithmetic: Arithmetic) -> Tensor:
-    if arithmetic == FP32:
+    if arithmetic.dtype == torch.float32:
         return network(x)
     with torch.autocast(x.device.type, arithmetic.dtype):
         return network(x)

@@ -1,6 +1,8 @@
 """oneDNN's fused convolutions. These operators are private to torch, so they are used in this file alone."""
 
 import platform
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -8,18 +10,43 @@ from torch import Tensor, nn
 from vqa_pipe.pipeline.vision.folding import Folded
 
 
-def available() -> bool:
-    return torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+def _holds(probe: Callable[[], object]) -> bool:
+    """Any release of torch may rename a private operator or change its arguments."""
+    try:
+        return bool(probe())
+    except Exception:
+        return False
+
+
+@cache
+def available(dtype: torch.dtype = torch.float32) -> bool:
+    """Whether the operators for this number type run here, and give what a plain convolution does."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and torch.backends.mkldnn.is_available() and _holds(lambda: _matches_plain(dtype))
+
+
+def _matches_plain(dtype: torch.dtype) -> bool:
+    generator, conv = torch.Generator().manual_seed(0), nn.Conv2d(8, 8, 3, padding=1, device="meta")
+    weight, bias = (torch.rand(shape, generator=generator) - 0.5 for shape in ((8, 8, 3, 3), (8,)))
+    x = torch.randint(64, (1, 8, 6, 6), generator=generator).float().to(memory_format=torch.channels_last)
+    plain = torch.conv2d(x, weight, bias, padding=1)
+    if dtype == torch.int8:
+        quantised, levels = QuantisedConv(Folded(conv, weight, bias, [*x.shape]), x, 1, 2), x.to(torch.uint8)
+        found = 2 * torch.stack([quantised(levels), quantised(levels, levels.clone())]).float()
+    else:
+        fused, values = FusedConv(conv, weight.to(dtype), bias.to(dtype), [*x.shape]), x.to(dtype)
+        found = torch.stack([fused(values), fused(values, residual=values.clone())]).float()
+    return torch.allclose(found, torch.stack([plain, plain + x]).relu(), atol=0.01 if dtype == torch.float32 else 6)
 
 
 def has_bf16() -> bool:
     """Whether the processor multiplies bf16 itself. Plain AVX-512 only emulates it, more slowly than fp32."""
-    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return available() and native and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    native = _holds(lambda: torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return native and _holds(lambda: torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def has_vnni() -> bool:
-    return torch.cpu._is_vnni_supported()
+    return _holds(lambda: torch.cpu._is_vnni_supported())
 
 
 class FusedConv:

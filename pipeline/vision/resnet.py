@@ -31,7 +31,7 @@ def _convolution(folded: Folded, device: torch.device, dtype: torch.dtype) -> Ca
     kind: Callable[..., Any] = PortableConv
     if device.type == "cpu" and onednn.available() and dtype == torch.float32:
         kind = winograd.WinogradConv if winograd.pays() and winograd.suits(conv, shape[-1]) else onednn.FusedConv
-    elif device.type == "cpu" and dtype == torch.bfloat16 and onednn.has_bf16():
+    elif device.type == "cpu" and dtype == torch.bfloat16 and onednn.has_bf16() and onednn.available(dtype):
         kind = onednn.FusedConv
     return kind(conv, weight.to(device, dtype), bias.to(device, dtype), shape)
 

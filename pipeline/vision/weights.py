@@ -24,7 +24,15 @@ def timm_config(backbone: str) -> Any:
         config = None
     if config is None or ":" in backbone:
         raise InputError(f"--backbone {backbone} is not {RESNET152} or a timm model's name, such as resnet50.a1_in1k")
+    channels, height, width = config.input_size
+    if channels != 3 or height != width or config.crop_mode not in ("center", "squash") or config.crop_pct > 1:
+        raise InputError(f"--backbone {backbone} needs preprocessing other than a resize and a square crop")
     return config
+
+
+def check_backbone(backbone: str) -> None:
+    if backbone != RESNET152:
+        timm_config(backbone)
 
 
 def find_weights(backbone: str, weights: str | os.PathLike[str] | None) -> Path:

@@ -11,18 +11,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 
 import psutil
 import pytest
+from dask_jobqueue.sge import SGEJob
 from distributed import Client
 
 from tests.processes import assert_gone, listening, start_and_wait_for_a_part, wait_until
 from tests.reference import assert_same_stores, run
-from vqa_pipe.pipeline import InputError, extract, open_store, verify
+from tests.training.test_runs import command as train_command
+from tests.training.worlds import TINY, world_store
+from vqa_pipe.pipeline import InputError, Stopped, extract, open_store, train, verify
 from vqa_pipe.pipeline.cluster import cluster_executor
 from vqa_pipe.pipeline.cluster.launch import read_batch_config
 from vqa_pipe.pipeline.cluster.runner import Backlog
 from vqa_pipe.pipeline.records import Clip
+from vqa_pipe.pipeline.training.runs import Run
 
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 
@@ -194,3 +199,69 @@ def test_a_batch_config_retires_workers_early_and_cannot_drop_tls(tmp_path):
         (tmp_path / "c.toml").write_text(base + extra)
         with pytest.raises(InputError, match=message):
             read_batch_config(tmp_path / "c.toml")
+
+
+def test_a_run_has_all_of_its_workers_threads(cluster):
+    def threads():
+        import torch
+        from distributed import get_worker
+
+        time.sleep(0.3)
+        return get_worker().state.nthreads, torch.get_num_threads()
+
+    with cluster_executor(client=cluster.client) as executor:
+        assert {future.result() for future in [executor.submit(threads) for _ in range(12)]} == {(1, 1), (2, 2)}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_training_stops_with_its_command(cluster, tmp_path, number):
+    store, run = world_store(tmp_path / "s", 10), Run(tmp_path / "run")
+    options = TINY["sta"] | {"store": store.url, "out": run.folder, "scheduler": cluster.address, "epochs": 100_000}
+    with subprocess.Popen(train_command("train", **options)) as process:
+        wait_until(run.history)
+        process.send_signal(number)
+    wait_until(lambda: not any(cluster.client.run(lambda dask_worker: dask_worker.state.executing_count).values()), 10)
+    assert train(store, out=run.folder, overwrite=True, **TINY["sta"])["runs"][0]["epochs"] == 2
+
+
+def test_a_run_goes_on_when_its_worker_retires(tmp_path):
+    cluster, store, run = Cluster(tmp_path), world_store(tmp_path / "s", 10), Run(tmp_path / "run")
+    try:
+        for _ in range(2):
+            cluster.add_worker("--nthreads=1", "--no-nanny")
+        cluster.client.wait_for_workers(2)
+        with ThreadPoolExecutor() as pool:
+            options = TINY["sta"] | {"epochs": 150, "overwrite": True, "scheduler": cluster.address}
+            running = pool.submit(train, store, out=run.folder, **options)
+            before = wait_until(run.history)
+            cluster.client.retire_workers([worker for worker, keys in cluster.client.processing().items() if keys])
+            assert not run.finished()
+        assert running.result()["runs"][0]["epochs"] == len(run.history()) == 150
+        assert run.history()[: len(before)] == before
+    finally:
+        cluster.close()
+
+
+def test_workers_that_all_die_at_start_up_stop_the_command_and_leave_their_log(tmp_path, options, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.write(2, b'a broken environment'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(Stopped, match="all the workers") as stop:
+        extract(**options, out=tmp_path / "s", device="cpu,cpu")
+    log = Path(str(stop.value).rpartition(" ")[2])
+    assert "a broken environment" in log.read_text()
+    log.unlink()
+
+
+def test_an_sge_job_asks_for_its_cores_and_memory(tmp_path):
+    def header(extra):
+        (tmp_path / "c.toml").write_text(
+            f'kind = "sge"\njobs = 1\ncores = 8\nmemory = "16GiB"\nwalltime = "01:00:00"\n{extra}'
+        )
+        arguments = read_batch_config(tmp_path / "c.toml").arguments()
+        del arguments["scheduler_options"]
+        return [line for line in SGEJob(**arguments).job_header.splitlines() if "-pe" in line or "mem" in line]
+
+    assert header("") == ["#$ -pe smp 8", "#$ -l mem_free=2048M"]
+    assert header('parallel_environment = "shared"')[0] == "#$ -pe shared 8"
+    own = '[options]\nresource_spec = "h_vmem=9G"\njob_extra_directives = ["-pe threads 8"]'
+    assert header(own) == ["#$ -l h_vmem=9G", "#$ -pe threads 8"]

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from tests.processes import free_port, wait_until
 from tests.reference import COMMAND, assert_same_stores, flags, read_with_zarr, run
 from tests.stores import build_store
-from vqa_pipe.pipeline import InputError, extract, open_store, predict, train, verify
+from tests.training.worlds import world_store
+from vqa_pipe.pipeline import InputError, QuestionDataset, collate, extract, open_store, predict, train, verify
 from vqa_pipe.pipeline.records import Question
 
 SECRET = "not-a-real-secret"
@@ -94,9 +97,21 @@ def test_wrong_credentials_get_one_line(bucket, monkeypatch):
     assert (status, messages.count("\n"), "mistyped-secret" in messages) == (2, 1, False)
 
 
-def test_any_fsspec_url_holds_a_store(options, unbroken):
-    extract(**options, out="memory://store")
-    assert_same_stores("memory://store", unbroken)
+@pytest.mark.s3
+def test_a_forked_data_loader_reads_from_s3(bucket):
+    dataset = QuestionDataset(world_store("s3://bucket/forked", 10), task="choice")
+    expected = [batch.frames for batch, _ in DataLoader(dataset, 4, collate_fn=collate)]
+    loader = DataLoader(dataset, 4, collate_fn=collate, num_workers=2, multiprocessing_context="fork", timeout=60)
+    torch.testing.assert_close([batch.frames for batch, _ in loader], expected)
+
+
+@pytest.mark.parametrize("scheme", ["memory", "local"])  # like a file server, the latter makes no folder by itself
+def test_any_fsspec_url_holds_a_store(tmp_path, options, unbroken, scheme):
+    url = f"{scheme}://{tmp_path}/new/store"
+    extract(**options | {"frames": 2}, out=url, limit=1)
+    extract(**options, out=url, overwrite=True)
+    assert_same_stores(url, unbroken)
+    assert verify(url).ok
 
 
 def test_credentials_in_a_url_are_refused_without_being_shown():

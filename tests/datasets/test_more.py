@@ -77,11 +77,11 @@ def add_stand_ins(name, root):
         if name == "tvqa":
             (root / clip.sources[0]).mkdir(parents=True)
             for frame in range(1, 7):
-                Image.new("RGB", (16, 16), (40 * frame, 0, 0)).save(root / clip.sources[0] / f"{frame:05}.jpg")
+                Image.new("RGB", (16, 16), (40 * frame, seed % 256, 0)).save(root / clip.sources[0] / f"{frame:05}.jpg")
             write_srt(root / f"subtitles/{clip.id}.srt", [(0, 1, "(Ann:)Who is there?"), (1, 2, "Me.")])
         else:
             stem = f"v_{clip.id}" if name == "activitynet-qa" else original.get(clip.id, clip.id)
-            make_gif(root / f"videos/{seed % 2}/{stem}.gif", 2, seed % 5)
+            make_gif(root / f"videos/{seed % 2}/{stem}.gif", 2, seed)
 
 
 NAMES = {"tvqa": 200, "nextqa": 150, "msvd-qa": 100, "msrvtt-qa": 30, "activitynet-qa": 100}
@@ -108,7 +108,10 @@ def test_from_annotations_to_predictions(tmp_path, request, tiny, name, source):
     if name == "nextqa":
         right = {key: each["prediction"] == each["answer"] for key, each in written.items()}
         causal = [right[question.id] for question in tests if question.type[0] == "C"]
-        assert result["by_type"]["C"]["accuracy"] == pytest.approx(sum(causal) / len(causal))
+        # The file settles a tie, which the score counts at its expected value.
+        assert (
+            abs(result["by_type"]["C"]["accuracy"] * len(causal) - sum(causal)) < result["by_type"]["C"]["ties"] + 1e-6
+        )
         assert "TP" not in result["by_type"]
     elif name == "activitynet-qa":
         truth = {each["question_id"]: each["answer"] for each in json.loads((root / "test_a.json").read_text())}

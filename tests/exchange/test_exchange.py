@@ -7,7 +7,7 @@ import pytest
 from tests.layouts import EPISODE, make_pororoqa, make_tgif_qa
 from tests.media import make_gif
 from tests.reference import snapshot
-from vqa_pipe.pipeline import InputError, export, extract, open_store, verify
+from vqa_pipe.pipeline import InputError, evaluate, export, extract, open_store, predict, train, verify
 
 
 def assert_same_features(path, expected):
@@ -38,17 +38,20 @@ def test_exports_are_plain_and_survive_the_round_trip(tmp_path, tiny, format, pr
     assert extract("tgif-qa", out=tmp_path / "t", features=out, **common).reused == 2
 
 
-def test_captions_are_kept_without_the_videos(tmp_path, tiny):
+@pytest.mark.parametrize("lines", ["one\n\nthree\n", "one\n\nthree\n\n \n", "one\ntwo\n\n\n"])
+def test_captions_are_kept_without_the_videos(tmp_path, tiny, lines):
     folder, common = make_pororoqa(tmp_path), {"root": tmp_path, "word_vectors": "none"}
+    (folder / "subtitles.txt").write_text(lines)
     store = open_store(extract("pororoqa", out=tmp_path / "s", **common, **tiny).store)
     export(store.url, format="npy", out=tmp_path / "npy")
     for scene in folder.glob("*.gif"):
         scene.unlink()
     extract("pororoqa", out=tmp_path / "t", features=tmp_path / "npy", **common)
     assert_same_features(tmp_path / "t", store)
-    np.save(tmp_path / f"npy/{EPISODE}.npy", store.clip(EPISODE).features[:2])
+    assert extract("pororoqa", out=tmp_path / "t", features=tmp_path / "npy", **common).kept == []
+    np.save(tmp_path / f"npy/{EPISODE}.npy", store.clip(EPISODE).features[:1])
     (failure,) = extract("pororoqa", out=tmp_path / "u", features=tmp_path / "npy", **common).failed
-    assert "2 rows for 3 captions" in failure["reason"]
+    assert "has 1 rows for" in failure["reason"]
 
 
 @pytest.mark.parametrize("format", ["npy", "hdf5"])
@@ -106,3 +109,47 @@ def test_an_export_replaces_nothing_by_accident(tmp_path, unbroken):
     with pytest.raises(InputError, match="`key`"):
         export(unbroken, format="tgif-hdf5", out=tmp_path / "x")
     assert snapshot(tmp_path) == before
+
+
+def write_features(folder, model, numbers):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in numbers:
+        np.save(folder / f"c{number}.npy", np.random.default_rng([model, number]).random((3, 8), np.float32))
+    return folder
+
+
+def test_imports_mix_only_if_they_are_the_same_files_or_share_a_name(tmp_path):
+    options, first = {"root": tmp_path, "out": tmp_path / "s"}, write_features(tmp_path / "a/f", 0, range(4))
+    extract("folder", features=first, **options)
+    for number, clips in enumerate([range(4), range(3, 8), range(4, 8)]):
+        with pytest.raises(InputError, match=r"other files.*--features-name"):
+            extract("folder", features=write_features(tmp_path / f"b{number}/f", 1, clips), **options)
+    renamed = write_features(shutil.copytree(first, tmp_path / "renamed"), 0, [4])
+    assert extract("folder", features=renamed, **options).extracted == 1
+    assert extract("folder", features=tmp_path / "b1/f", overwrite=True, **options).extracted == 5
+    assert open_store(tmp_path / "s").clip_ids == [f"c{number}" for number in range(3, 8)]
+
+    extract("folder", features=first, features_name="mine", overwrite=True, **options)
+    rest = write_features(tmp_path / "rest", 0, range(4, 8))
+    with pytest.raises(InputError, match="mine"):
+        extract("folder", features=rest, features_name="theirs", **options)
+    extract("folder", features=rest, features_name="mine", **options)
+    assert len(open_store(tmp_path / "s").clip_ids) == 8
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_run_refuses_another_models_imported_features(tmp_path, name):
+    def imported(store, folder, model, clips, name):
+        root = write_features(tmp_path / store / folder, model, clips).parent
+        rows = "".join(f"c{n},What?,{'ab'[n % 2]},{('train', 'val', 'test')[n % 3]}\n" for n in clips)
+        (root / "questions.csv").write_text("video,question,answer,split\n" + rows)
+        return extract("folder", root=root, features=root / folder, features_name=name, out=root / "s").store
+
+    train(imported("first", "f", 0, range(9), name), out=tmp_path / "run", width=8, epochs=1)
+    same = imported("same", "g", 0, range(9, 21) if name else range(12), name)
+    assert evaluate(tmp_path / "run", store=same)["questions"] == 4
+    for number, clips in enumerate([range(9), range(9, 18)]):
+        other = imported(f"other{number}", "f", 1, clips, name and "theirs")
+        for command in (evaluate, predict):
+            with pytest.raises(InputError, match="theirs" if name else "not imported from the files"):
+                command(tmp_path / "run", store=other)

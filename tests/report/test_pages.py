@@ -82,7 +82,7 @@ def test_a_changed_video_is_not_shown(folder, tmp_path):
 
 def test_likely_mistakes(tmp_path, tiny):
     for name, frames in {"fine": 4, "still": 1, "leak": 4, "early": 4}.items():
-        make_gif(tmp_path / f"v/{name}.gif", frames, delays=10_000)
+        make_gif(tmp_path / f"v/{name}.gif", frames, seed=ord(name[0]), delays=10_000)
         write_srt(tmp_path / f"v/{name}.srt", [(0, 1, "a"), (9, 2 * (14 if name == "early" else 35) - 9, "b")])
     Image.new("RGB", (8, 8)).save(tmp_path / "v/dark.gif")
     (tmp_path / "v/questions.csv").write_text(

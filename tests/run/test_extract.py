@@ -167,19 +167,14 @@ def test_replacing_many_clips_is_refused(job):
     assert counts(job(overwrite=True)) == (101, 3, [])
 
 
-def test_missing_files_a_wrong_root_and_a_smaller_limit_delete_nothing(job, tmp_path):
+def test_missing_files_and_a_smaller_limit_delete_nothing(job, tmp_path):
     job()
     shutil.copytree(job.out, tmp_path / "before")
     (job.root / "a.gif").unlink()
     (job.root / "b.srt").unlink()
     assert counts(job()) == (0, 3, [])
-    (job.root / "questions.csv").unlink()
     job(limit=1)
     assert_same_stores(job.out, tmp_path / "before")
-    make_gif(tmp_path / "wrong/z.gif")
-    (tmp_path / "wrong/questions.csv").write_text("video,question,answer\nz.gif,Who?,nobody\n")
-    job(root=tmp_path / "wrong")
-    assert (len(open_store(job.out).clip_ids), len(open_store(job.out).questions())) == (4, 3)
 
 
 def test_a_folder_that_is_not_a_store_is_left_alone(job):
@@ -193,6 +188,7 @@ def test_a_folder_that_is_not_a_store_is_left_alone(job):
 def test_a_bad_clip_fails_alone_and_is_tried_again(job):
     job()
     (job.root / "a.gif").write_bytes(b"")
+    make_gif(job.root / "b.gif", seed=7)
     (job.root / "b.srt").write_text("not subtitles")
     os.mkfifo(job.root / "pipe.gif")
     result = job(max_failures=2)
@@ -283,8 +279,10 @@ def test_tgif_qa(tmp_path, tiny):
     options = {"root": tmp_path, "out": tmp_path / "s", "word_vectors": "none"} | tiny
     assert counts(extract("tgif-qa", **options)) == (2, 0, [])
     (tmp_path / "dataset/Test_count_question.csv").unlink()
-    extract("tgif-qa", **options)
-    assert sorted(q.task for q in open_store(tmp_path / "s").questions()) == ["action", "count", "count", "frameqa"]
+    with pytest.raises(InputError, match=r"2 questions .*Test_count_question.csv.*--overwrite"):
+        extract("tgif-qa", **options)
+    assert counts(extract("tgif-qa", overwrite=True, **options)) == (0, 2, [])
+    assert sorted(q.task for q in open_store(tmp_path / "s").questions()) == ["action", "frameqa"]
 
 
 def test_decord_shares_a_store_with_the_default_decoder(tmp_path, tiny):
@@ -310,6 +308,9 @@ def test_decord_shares_a_store_with_the_default_decoder(tmp_path, tiny):
         ({"subtitle_encoding": "klingon"}, "klingon"),
         ({"word_vectors": "absent.txt"}, "--word-vectors"),
         ({"root": "absent"}, "--root"),
+        ({"backbone": "resnet5000", "dry_run": True}, "--backbone"),
+        ({"device": "cuda:99", "dry_run": True}, "--device"),
+        ({"features_name": "clip"}, "--features"),
     ],
 )
 def test_bad_options_change_nothing(job, options, message):

@@ -21,7 +21,7 @@ from vqa_pipe.pipeline.training.evaluate import evaluate, predict
 from vqa_pipe.pipeline.training.published import published
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run
-from vqa_pipe.pipeline.training.scores import baselines, interval
+from vqa_pipe.pipeline.training.scores import interval
 from vqa_pipe.pipeline.training.train import train
 
 
@@ -52,8 +52,8 @@ def test_figures_are_those_of_the_written_predictions(store, trained, tmp_path):
 
 
 def test_counts_are_rounded_and_clamped_only_to_answer(store, tmp_path):
-    assert Answers("count").decide(np.array([[-3.0], [0.4], [2.6], [14]])).tolist() == [0, 0, 3, 10]
-    assert Answers.of("count", [asked(25)]).decide(np.array([[14.0], [99]])).tolist() == [14, 25]
+    assert Answers("count").counts(np.array([[-3.0], [0.4], [2.6], [14]])).tolist() == [0, 0, 3, 10]
+    assert Answers.of("count", [asked(25)]).counts(np.array([[14.0], [99]])).tolist() == [14, 25]
     train(store, out=tmp_path / "run", **TINY["sta"] | {"task": "count"})
     result, lines = evaluate(tmp_path / "run"), predictions(tmp_path / "run", tmp_path / "p").values()
     assert result["mse"] == fmean((line["prediction"] - line["answer"]) ** 2 for line in lines)
@@ -134,24 +134,6 @@ def test_the_mse_interval_covers_the_truth_19_times_in_20():
     rng, questions = np.random.default_rng(0), [asked(0, clip=str(n)) for n in range(400)]
     intervals = [interval(rng.normal(0, 2, 400) ** 2, questions, "mse") for _ in range(600)]
     assert fmean(low < 4 < high for low, high in intervals) == pytest.approx(0.95, abs=0.025)
-
-
-def test_baselines_on_worked_examples():
-    training = [asked(0, ("Cat", "horse")), asked(1, ("dog", "cat")), asked(0, ("dog", "ox"))]
-    questions = [asked(0, ("cat", "dog")), asked(1, ("ox", "horse", "dog", "bee"))]
-    expected = {"chance": (1 / 2 + 1 / 4) / 2, "longest_option": (1 / 2 + 1) / 2, "commonest_answer": 1 / 2}
-    assert baselines(Answers("choice"), training, questions) == expected
-
-    training, questions = [asked(n) for n in (0, 0, 9)], [asked(2), asked(5)]
-    chance = fmean((guess - right) ** 2 for guess in range(11) for right in (2, 5))
-    assert baselines(Answers("count"), training, questions) == {
-        "chance": chance,
-        "commonest_answer": 14.5,
-        "mean_answer": 2.5,
-    }
-
-    training, questions = [asked(word) for word in "aab"], [asked(word) for word in "abbz"]
-    assert baselines(Answers.of("word", training), training, questions) == {"chance": 3 / 8, "commonest_answer": 1 / 4}
 
 
 def test_a_papers_figure_is_shown_only_in_the_papers_setting(tmp_path):

@@ -260,3 +260,37 @@ def test_seeds_spread_over_workers_equal_those_trained_here(store, trained, tmp_
     ours, theirs = load_file(Run(trained).best), load_file(tmp_path / "runs/seed-0/best.safetensors")
     torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=0)  # workers may have more threads
     assert outcome(tmp_path / "runs/seed-0") != outcome(tmp_path / "runs/seed-1")
+
+
+@pytest.mark.parametrize("epochs_done", [1, 4, 6])
+def test_an_overwrite_that_is_cut_short_goes_on(store, tmp_path, monkeypatch, epochs_done):
+    options, epoch, done = TINY["sta"] | {"epochs": 3, "seeds": 3, "overwrite": True}, loop.Trainer.epoch, []
+    train(store, out=tmp_path, **options | {"width": 8})
+
+    def counted(*arguments):
+        done.append(None)
+        if len(done) == epochs_done + 1:
+            raise KeyboardInterrupt
+        return epoch(*arguments)
+
+    monkeypatch.setattr(loop.Trainer, "epoch", counted)
+    with pytest.raises(KeyboardInterrupt):
+        train(store, out=tmp_path, **options)
+    train(store, out=tmp_path, **options)
+    assert len(done) == 9 + 1
+    resumed = [outcome(folder) for folder in sorted(tmp_path.iterdir())]
+    train(store, out=tmp_path, **options)  # all are finished now, so all are trained again
+    assert (len(done), [outcome(folder) for folder in sorted(tmp_path.iterdir())]) == (18 + 1, resumed)
+
+
+def test_stray_and_lost_files_in_a_run_lead_to_no_dead_end(store, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    mine = [folder / name for name in ("predictions-old/a.txt", "predictions-mine.jsonl", "tensorboard/events.mine")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    for name in ("run.json", "last.safetensors", "metrics.jsonl", "seen.json", "best.safetensors"):
+        (folder / name).write_text("{")
+        train(store, out=folder, overwrite=True, **TINY["mdam"])
+        assert outcome(folder) == outcome(trained)
+    assert [path.read_text() for path in mine] == ["mine"] * 3

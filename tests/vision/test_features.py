@@ -213,9 +213,8 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not onednn.has_bf16(), reason="the processor has no bf16")
 def test_bf16_is_the_default_where_the_processor_has_it():
-    assert ladder(load_backbone(RESNET18, find_weights(RESNET18, None)), CPU, "auto")[0] == (
-        torch.bfloat16,
-        4,
+    assert ladder(load_backbone(RESNET18, find_weights(RESNET18, None)), CPU, "auto")[0] == Arithmetic(
+        torch.bfloat16, 4
     )
 
 

@@ -1,0 +1,107 @@
+"""What a run trained and validated on, so that no score counts it as new."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.training.files import Versioned
+from vqa_pipe.pipeline.training.tasks import SPLITS, Task
+
+
+class HashedQuestion(Struct, frozen=True, gc=False, array_like=True):
+    """A question with hashes for its text and options, so that sharing a run does not share them."""
+
+    clips: tuple[str, ...]
+    text: str
+    options: tuple[str, ...]
+    answer: int | str | None
+    type: str | None
+
+    @classmethod
+    def of(cls, question: Question) -> "HashedQuestion":
+        text, *options = (xxh3_64_hexdigest(words.casefold().encode()) for words in (question.text, *question.options))
+        return cls(question.clips, text, tuple(options), question.answer, question.type)
+
+
+@dataclass(frozen=True)
+class Scorable:
+    """A split's labelled questions, without those that a run has seen."""
+
+    questions: list[Question]
+    excluded: int
+    overlapping: list[bool]  # for each question, whether the dataset's own splits put it on a training video
+
+
+class Seen(Versioned, frozen=True, kw_only=True):
+    dataset_id: str | None
+    contents: dict[str, str | None]  # each clip's hash; None in a store of text alone
+    train: list[HashedQuestion]
+    val: list[HashedQuestion]
+
+    @classmethod
+    def of(cls, store: Store, task: Task) -> "Seen":
+        train, val = (list(map(HashedQuestion.of, task.labelled(split))) for split in ("train", "val"))
+        contents = {clip: store.content(clip) for question in (*train, *val) for clip in question.clips}
+        return cls(dataset_id=store.root.dataset_id, contents=contents, train=train, val=val)
+
+    def and_validated_on(self, store: Store, questions: Sequence[Question]) -> "Seen":
+        """Also these questions, on which an ensemble's weights were chosen. Their clips go by their hashes."""
+        video, known = self._matcher(store), {_key(question, self._video) for question in self.val}
+        hashed = (question for question in map(HashedQuestion.of, questions) if _key(question, video) not in known)
+        return replace(self, val=self.val + [replace(q, clips=tuple(map(video, q.clips))) for q in hashed])
+
+    def has_same_features(self, store: Store) -> bool:
+        """Whether the store shares features with the training store, and differs from it on no clip."""
+        same_names = all(store.content(clip) in (None, content) for clip, content in self.contents.items())
+        return same_names and not set(self.contents.values()).isdisjoint(map(store.content, store.entries))
+
+    def scorable(self, store: Store, task: Task, split: str) -> Scorable:
+        """Leaves out what was in an earlier split (train, then val) when the run was trained, and has moved since.
+
+        What the dataset itself has in both splits is counted, since its scores are defined so, and marked as overlap.
+        """
+        questions, video, earlier = task.labelled(split), self._matcher(store), SPLITS[: SPLITS.index(split)]
+        if not earlier:
+            return Scorable(questions, 0, [False] * len(questions))
+        now = [question for name in earlier for question in task.labelled(name)]
+        moved = Counter(_key(q, self._video) for name in earlier for q in getattr(self, name))
+        moved -= Counter(_key(HashedQuestion.of(question), video) for question in now)
+        trained = {self._video(clip) for question in self.train for clip in question.clips}
+        former = trained - {video(clip) for q in now if q.split == "train" for clip in q.clips}
+        fresh = [
+            question
+            for question in questions
+            if former.isdisjoint(map(video, question.clips)) and _key(HashedQuestion.of(question), video) not in moved
+        ]
+        overlapping = [not trained.isdisjoint(map(video, question.clips)) for question in fresh]
+        return Scorable(fresh, len(questions) - len(fresh), overlapping)
+
+    def _video(self, clip: str) -> str:
+        return self.contents.get(clip) or clip
+
+    def _matcher(self, store: Store) -> Callable[[str], str]:
+        """From a store's clip to `_video` of the recorded clip that it is.
+
+        That goes by content. It goes by name too, as for a video that was encoded again, unless the dataset is another.
+        """
+        hashes = set(self.contents.values())
+        same_dataset = self.dataset_id in (None, store.root.dataset_id)
+
+        def video(clip: str) -> str:
+            content = store.content(clip)
+            if content and content in hashes:
+                return content
+            by_name = clip in self.contents and (same_dataset or not content or not self.contents[clip])
+            return self._video(clip) if by_name else content or clip
+
+        return video
+
+
+def _key(question: HashedQuestion, video: Callable[[str], str]) -> tuple[object, ...]:
+    return tuple(map(video, question.clips)), question.text, frozenset(question.options)
