@@ -136,7 +136,11 @@ def demo(as_json: bool, **options: Any) -> None:
 @click.option("--subtitle-encoding", metavar="NAME", help="Such as cp1250.  [default: detected]")
 @subtitle_language_option
 @frames_fps_option
-@click.option("--answers", type=click.Choice(["from-0", "from-1", "text"]), help="What `answer` is in your questions.")
+@click.option(
+    "--questions", multiple=True, metavar="FILE", help="Once for each file.  [default: questions.* in the root]"
+)
+@click.option("--columns", metavar="PAIRS", help="Name the columns that are not recognised: video=vid,answer=gt.")
+@click.option("--answers", type=click.Choice(["from-0", "from-1", "letter", "text"]), help="What your answers are.")
 @click.option("--stages", default="frames,text", show_default=True, help="Run only these.")
 @click.option("--limit", type=int, help="Extract only the dataset's first N clips.")
 @click.option("--max-failures", type=int, default=0, show_default=True, help="Exit with 1 if more clips fail.")
@@ -239,7 +243,10 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @click.argument("run")
 @split_option
 @click.option(
-    "--format", type=click.Choice(["jsonl", "movieqa", "nextqa", "activitynet-qa"]), default="jsonl", show_default=True
+    "--format",
+    type=click.Choice(["jsonl", "movieqa", "nextqa", "activitynet-qa", "tvqa"]),
+    default="jsonl",
+    show_default=True,
 )
 @click.option("--out", metavar="FILE", help="[default: predictions-<split> in the run's folder]")
 @run_store_option

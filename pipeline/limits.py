@@ -6,3 +6,5 @@ SLOTS_PER_CLIP = 50_000
 SENTENCE_CHARACTERS = 10_000
 SUBTITLE_LINES = 500_000
 SUBTITLE_BYTES = 32 * 2**20
+TABLE_BYTES = 2**31  # of a file of questions, once it is uncompressed
+TABLE_ROWS = 5_000_000

@@ -1,7 +1,7 @@
 """The plain records that pass between stages."""
 
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -27,6 +27,14 @@ class Cue(Struct, frozen=True, gc=False):
         return (self.start_seconds + self.end_seconds) / 2
 
 
+class Track(Struct, frozen=True, gc=False):
+    """What was found of subtitles inside a video, kept so that the video need not be read for them again."""
+
+    stamp: str  # of the video's size and time
+    language: str | None  # as it was asked for
+    cues: tuple[Cue, ...] | None  # None if it has no track
+
+
 class Clip(Struct, frozen=True, gc=False):
     """A clip as the dataset describes it, before any video is opened."""
 
@@ -38,6 +46,7 @@ class Clip(Struct, frozen=True, gc=False):
     frames_fps: float | None = None  # the rate of a folder of frames
     problem: str | None = None  # why it cannot be extracted
     missing: bool = False  # the problem is that a file is not there
+    track: Track | None = None
 
     @property
     def captions(self) -> tuple[str, ...]:
@@ -60,6 +69,12 @@ class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     type: str | None = None
     origin: str = ""  # the annotation file that it came from
     video_key: str | None = None  # the dataset's own number for the clip
+    start: float | None = None  # the span that it asks about, in seconds
+    end: float | None = None
+    fields: dict[str, Any] = {}  # the table's other fields, by their names in lower case
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
 
 class Dataset(Struct):
@@ -69,6 +84,9 @@ class Dataset(Struct):
     questions: list[Question] = []
     notes: Counter[str] = field(default_factory=Counter)  # what was left out or assumed, and how often
     split_by_us: set[str] = set()  # the ids of the questions whose split the tables do not give
+    videos: str | None = None  # the folder of its videos, if that is not the manifest's
+    tables: list[str] = []  # how each file of questions was understood
+    passed_over: dict[str, str] = {}  # the reason for each file under the root that was not read
 
 
 class Preprocess(Struct, frozen=True):

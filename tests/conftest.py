@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import pytest
-from imageio_ffmpeg import get_ffmpeg_exe
 
 from tests.media import make_gif
 from vqa_pipe.pipeline import extract
@@ -61,11 +60,3 @@ def options(tmp_path_factory, tiny):
 def unbroken(tmp_path_factory, options):
     """Their store, from one undisturbed local run."""
     return extract(**options, out=tmp_path_factory.mktemp("store")).store
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _ffmpeg_on_path(tmp_path_factory):
-    """Subtitle tracks inside a video are read by the ffmpeg program."""
-    folder = tmp_path_factory.mktemp("bin")
-    (folder / "ffmpeg").symlink_to(get_ffmpeg_exe())
-    os.environ["PATH"] += f":{folder}"

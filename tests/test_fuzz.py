@@ -1,5 +1,6 @@
 """Mutated files end in a result or in our own error, and soon. VQA_PIPE_FUZZ_ROUNDS makes the search longer."""
 
+import json
 import os
 import random
 import time
@@ -8,8 +9,11 @@ from contextlib import suppress
 import msgspec
 import pytest
 
+from tests.datasets.test_benchmarks import BENCHMARKS, write
 from tests.layouts import EPISODE, make_movieqa, make_pororoqa, make_tgif_qa
-from tests.media import make_video
+from tests.media import make_video, run_ffmpeg
+from tests.text.test_subtitles import OTHER_FORMATS
+from tests.video.test_bad_files import CONTAINERS
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.errors import ClipError, InputError
@@ -35,6 +39,11 @@ TEXTS = {
     "a.srt": "1\n00:00:01,000 --> 00:00:02,500\n<i>Hi</i> &amp;\nyou\n\n2\n00:03,000 --> 00:04,000\n{\\an8}Yes\n",
     "a.vtt": "WEBVTT\n\nNOTE x\n\nid\n00:01.000 --> 00:02.500 align:start\n<v Ann>Hello<00:00:01.500><c> there</c>\n",
     "a.ass": "[Events]\nFormat: Start, End, Text\nDialogue: 0:00:01.00,0:00:04.23,{\\p1}m 0 0{\\p0}One\\Ntwo\n",
+    "questions.json": json.dumps(
+        {"a": {"speed": [{"question": "Who?\nA. x\nB. y", "answer": "B. y", "start": "0:01"}]}}
+    ),
+    "questions.tsv": "vid\tq\tchoices\tgt\tlevel\na\tWho?\t['(a) x', '(b) y']\tb\t3\n",
+    **OTHER_FORMATS,
 }
 
 
@@ -98,7 +107,19 @@ def test_word_vectors(tmp_path):
     fuzz(tmp_path / "v.txt", lambda: look_up(str(tmp_path / "v.txt"), ["the", ".", "ball"]))
 
 
-@pytest.mark.parametrize("name", ["a.gif", "a.mp4", "a.mkv", "a.avi"])
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet", ".json"])
+def test_benchmarks_files(tmp_path, suffix):
+    write(tmp_path / f"questions{suffix}", BENCHMARKS["STAR" if suffix == ".json" else "Video-MME"][1])
+    fuzz(tmp_path / f"questions{suffix}", reader("folder", tmp_path))
+
+
+def test_a_subtitle_track(tmp_path):
+    (tmp_path / "text").write_text(TEXTS["a.vtt"])
+    run_ffmpeg("-i", make_video(tmp_path / "v.nut", 0.5, size="16x16"), "-i", tmp_path / "text", tmp_path / "a.mkv")
+    fuzz(tmp_path / "a.mkv", reader("folder", tmp_path))
+
+
+@pytest.mark.parametrize("name", [*CONTAINERS, "a.mp4"])
 def test_videos(tmp_path, name):
-    path = make_video(tmp_path / name, seconds=0.5, size="16x16")
+    path = make_video(tmp_path / name, seconds=0.5, size="32x32", args=CONTAINERS.get(name, ""))
     fuzz(path, lambda: fetch_frames(str(tmp_path), Clip(name, (name,)), 3, lambda image: image.tobytes()))

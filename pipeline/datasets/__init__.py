@@ -1,14 +1,17 @@
 """A dataset on disk to clips and questions."""
 
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.datasets import activitynet_qa, folder, movieqa, msvd_qa, nextqa, pororoqa, tgif_qa, tvqa
 from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.passed_over import passed_over
 from vqa_pipe.pipeline.errors import InputError, cause
 from vqa_pipe.pipeline.records import Clip, Dataset
+from vqa_pipe.pipeline.text.encoding import recording_reads
 
 READERS: dict[str, Callable[[Path, Manifest], Dataset]] = {
     "activitynet-qa": activitynet_qa.read,
@@ -21,6 +24,7 @@ READERS: dict[str, Callable[[Path, Manifest], Dataset]] = {
     "tgif-qa": tgif_qa.read,
     "tvqa": tvqa.read,
 }
+TYPE_GROUPS = {"nextqa": nextqa.TYPE_GROUPS, "activitynet-qa": activitynet_qa.TYPE_GROUPS}  # by task
 
 
 def scan(root: Path, manifest: Manifest) -> Dataset:
@@ -28,20 +32,23 @@ def scan(root: Path, manifest: Manifest) -> Dataset:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder: give the dataset's folder as --root")
     try:
-        dataset = READERS[manifest.reader](root, manifest)
+        with recording_reads() as read:
+            dataset = READERS[manifest.reader](root, manifest)
+        unread = {_printable(file): reason for file, reason in passed_over(root, manifest, dataset, read)}
     except OSError as error:
         raise InputError(f"{error.filename or root}: {cause(error)}") from None
     if not dataset.clips:
-        raise InputError(f"{root} holds no videos of the dataset {manifest.name}: check --root")
-    return replace(dataset, clips=[_storable(clip) for clip in dataset.clips], notes=+dataset.notes)
+        example = "".join(f" ({file}: {reason})" for file, reason in islice(unread.items(), 1))
+        raise InputError(f"{root} holds no videos of the dataset {manifest.name}{example}: check --root")
+    return replace(dataset, clips=list(map(_storable, dataset.clips)), notes=+dataset.notes, passed_over=unread)
+
+
+def _printable(name: str) -> str:
+    """A store holds UTF-8, and a file's name may be any bytes."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _storable(clip: Clip) -> Clip:
-    """A store holds UTF-8, and a file's name may be any bytes."""
-
-    def printable(name: str) -> str:
-        return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-    if any(not name.isascii() and printable(name) != name for name in clip.sources):
-        return Clip(printable(clip.id), (), problem="its file's name is not UTF-8: rename it")
-    return replace(clip, problem=printable(clip.problem)) if clip.problem else clip
+    if any(not name.isascii() and _printable(name) != name for name in clip.sources):
+        return Clip(_printable(clip.id), (), problem="its file's name is not UTF-8: rename it")
+    return replace(clip, problem=_printable(clip.problem)) if clip.problem else clip

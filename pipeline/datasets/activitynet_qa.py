@@ -9,6 +9,7 @@ from vqa_pipe.pipeline.datasets.videos import clips_by_stem
 from vqa_pipe.pipeline.records import Dataset, Question
 
 _TYPES = ("motion", "spatial", "temporal", "yes/no", "colour", "object", "location", "number", "other")
+TYPE_GROUPS = dict.fromkeys(_TYPES[3:], "free")
 
 
 def read(root: Path, manifest: Manifest) -> Dataset:

@@ -1,57 +1,91 @@
-"""Which option an `answer` means: it may be an index from 0, an index from 1, or the option's text."""
+"""Which option an answer means: it may be an index from 0 or from 1, a letter, or the option's text."""
 
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from vqa_pipe.pipeline.datasets.choices import LETTERED
 from vqa_pipe.pipeline.datasets.manifest import Answers
 from vqa_pipe.pipeline.datasets.tables import Row, as_integer
 
-_MEND = "say which with --answers from-0, from-1 or text"
-_MEANINGS = {"from-0": "an index from 0", "from-1": "an index from 1", "text": "an option's text"}
-Choices = list[tuple[Row, tuple[str, ...]]]  # each row with its options
-Reading = list[int | None]  # each row's index from 0, or None where the answer cannot be read in this way
+
+class Choice(NamedTuple):
+    row: Row
+    options: tuple[str, ...]
+    answer: str
+    is_index: bool  # in JSON, a number among options that are strings is never their text
 
 
-def option_indices(rows: Choices, given: Answers | None) -> list[int]:
-    """Each row's index from 0. Where two readings fit every row and differ, the user is asked."""
-    readings = {way: [_read(row, options, way) for row, options in rows] for way in _MEANINGS}
-    indices = readings[given] if given else _only_reading(rows, readings)
-    for (row, options), index in zip(rows, indices, strict=True):
-        if index is None:
-            usual = f"an index from 0 to {len(options) - 1} or an option's text"
-            expected = f"valid under --answers {given}" if given else usual
-            raise row.error(f"`answer` is {row.text('answer')[:40]!r}, which is not {expected}")
-    return [index for index in indices if index is not None]
+def _index(choice: Choice, first: int) -> int | None:
+    number = as_integer(choice.answer)
+    return number - first if number is not None and 0 <= number - first < len(choice.options) else None
 
 
-def _only_reading(rows: Choices, readings: dict[str, Reading]) -> Reading:
-    fitting = {way: reading for way, reading in readings.items() if None not in reading}
-    if not fitting:  # a file may mix indices and text; then every row that can be read in two ways is in doubt
-        order = {"from-0": ("from-0", "text"), "from-1": ("from-1", "text"), "text": ("text", "from-0")}
-        readings = {way: _either(readings[first], readings[second]) for way, (first, second) in order.items()}
-        fitting = {way: reading for way, reading in readings.items() if None not in reading}
-    for number, (row, options) in enumerate(rows):
-        meanings = {reading[number]: _MEANINGS[way] for way, reading in reversed(fitting.items())}
-        if len(meanings) > 1:
-            ways = " or ".join(sorted(meanings.values()))
-            raise row.error(f"`answer` {row.text('answer')[:40]} could be {ways}, and no row settles it: {_MEND}")
-        if list(fitting) == ["from-1"] and readings["from-0"][number] is None:
-            raise row.error(
-                f"`answer` {len(options)} is out of range; if the answers count from 1, give --answers from-1"
+def _letter(choice: Choice) -> int | None:
+    """Any text after the letter must be that option's."""
+    if (match := LETTERED.fullmatch(choice.answer)) and (index := ord(match[1].lower()) - ord("a")) < len(
+        choice.options
+    ):
+        return index if _loosely(match[2]) in ("", _loosely(choice.options[index])) else None
+    return None
+
+
+def _text(choice: Choice) -> int | None:
+    if choice.is_index:
+        return None
+    if choice.answer in choice.options:
+        return choice.options.index(choice.answer)
+    options, answer = list(map(_loosely, choice.options)), _loosely(choice.answer)
+    return options.index(answer) if options.count(answer) == 1 else None
+
+
+def _loosely(text: str) -> str:
+    return text.casefold().rstrip(".")
+
+
+Reader = Callable[[Choice], int | None]  # gives the index from 0, or None if the answer cannot be read in its way
+_READERS: dict[str, Reader] = {
+    "from-0": lambda choice: _index(choice, 0),
+    "from-1": lambda choice: _index(choice, 1),
+    "letter": _letter,
+    "text": _text,
+}
+_MEANINGS = {"from-0": "an index from 0", "from-1": "an index from 1", "letter": "a letter", "text": "an option's text"}
+_SUMMARIES = {"from-0": "indices from 0", "from-1": "indices from 1", "letter": "letters", "text": "text"}
+
+
+def option_indices(choices: Sequence[Choice], given: Answers | None) -> tuple[list[int], str]:
+    """Each answer's index from 0, and how they were read. Where two readings fit every row and differ, it stops."""
+    readers: dict[str, Reader] = {given: _READERS[given]} if given else _READERS
+    fitting, mixed = _fitting(choices, readers), ""
+    if not fitting and not given:  # a file may mix the ways, and then every row that can be read in two is in doubt
+        readers, mixed = {way: _or_any_other(way) for way in _READERS}, ", mixed with other forms"
+        fitting = _fitting(choices, readers)
+    if not fitting:
+        row, options, answer, _ = next(c for c in choices if readers[given or "from-0"](c) is None)
+        usual = f"an index from 0 to {len(options) - 1}, a letter or an option's text"
+        raise row.error(f"the answer {answer[:40]!r} is not {f'valid under --answers {given}' if given else usual}")
+    (way, indices), *others = fitting.items()
+    for other, theirs in others:
+        if theirs != indices:
+            choice = next(choice for choice, *pair in zip(choices, indices, theirs, strict=True) if pair[0] != pair[1])
+            raise choice.row.error(
+                f"the answer {choice.answer[:40]} could be {_MEANINGS[way]} or {_MEANINGS[other]}, and no row settles "
+                "it: say which with --answers from-0, from-1, letter or text"
             )
-    return next(iter(fitting.values()), readings["from-0"])
+    if not given and list(fitting) == ["from-1"]:  # or else they count from 0, and one is mistyped
+        row, _, answer, _ = next(choice for choice in choices if readers["from-0"](choice) is None)
+        raise row.error(f"the answer {answer} is out of range; if the answers count from 1, give --answers from-1")
+    return indices, _SUMMARIES[way] + mixed
 
 
-def _either(first: Reading, second: Reading) -> Reading:
-    return [other if index is None else index for index, other in zip(first, second, strict=True)]
+def _fitting(choices: Sequence[Choice], readers: dict[str, Reader]) -> dict[str, list[int]]:
+    readings: dict[str, list] = {
+        way: list(takewhile(lambda index: index is not None, map(read, choices))) for way, read in readers.items()
+    }
+    return {way: indices for way, indices in readings.items() if len(indices) == len(choices)}
 
 
-def _read(row: Row, options: tuple[str, ...], way: str) -> int | None:
-    answer = row.text("answer")
-    if way == "text":
-        if isinstance(row.cells["answer"], int) and answer in row.cells.values():
-            return None  # in JSON, a number among options that are strings is an index
-        folded = [option.casefold() for option in options]
-        if answer in options:
-            return options.index(answer)
-        return folded.index(answer.casefold()) if folded.count(answer.casefold()) == 1 else None
-    number = as_integer(answer)
-    index = -1 if number is None else number - (way == "from-1")
-    return index if 0 <= index < len(options) else None
+def _or_any_other(way: str) -> Reader:
+    readers = [_READERS[name] for name in (way, "text", "letter", "from-1" if way == "from-1" else "from-0")]
+    return lambda choice: next((index for read in readers if (index := read(choice)) is not None), None)

@@ -13,10 +13,11 @@ from msgspec import Meta, Struct
 
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Sampling, Split
+from vqa_pipe.pipeline.records import Sampling, Split, Track
 from vqa_pipe.pipeline.text.encoding import COMMON_ENCODINGS, read_text_file
 
-Answers = Literal["from-0", "from-1", "text"]
+Answers = Literal["from-0", "from-1", "letter", "text"]
+Role = Literal["video", "question", "answer", "options", "id", "type", "task", "split", "start", "end"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Steps = Annotated[int, Meta(ge=1, le=limits.SLOTS_PER_CLIP)]
 Rate = Annotated[float, Meta(gt=0, le=1e6)]
@@ -61,13 +62,18 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     subtitle_language: str | None = None
     frames_fps: Rate | None = None
     answers: Answers | None = None
+    question_files: tuple[str, ...] = ()  # as --questions
+    columns: dict[Role, str] = {}  # the names that a file of questions has for these
     layout: Layout = Layout()
     split: SplitRule = SplitRule()
     imported: tuple[str, ...] | None = None  # set by --features: the clips that need no videos
-    stored: tuple[str, ...] = ()  # set by `extract`: the store's clips, which questions may name without their videos
+    # Set by `extract`: the store's clips, which questions may name without their videos, and their subtitle tracks.
+    stored: dict[str, Track | None] = {}
     training: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
+        if self.reader != "folder" and (self.question_files or self.columns):
+            raise ValueError("--questions and --columns are for --dataset folder")
         for encoding in filter(None, (*self.encodings, self.subtitle_encoding)):
             try:
                 "".encode(codecs.lookup(encoding).name)

@@ -9,6 +9,7 @@ from vqa_pipe.pipeline.datasets.videos import clips_by_stem
 from vqa_pipe.pipeline.records import Dataset, Question
 
 _OPTIONS = ("a0", "a1", "a2", "a3", "a4")
+TYPE_GROUPS = {kind: kind[0] for kind in "CW CH TN TC DC DL DO".split()}  # causal, temporal and descriptive
 
 
 def read(root: Path, manifest: Manifest) -> Dataset:

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.datasets.captions import read_subtitle_text
 from vqa_pipe.pipeline.datasets.layout import Listing, inside_root, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Clip, Dataset, Question
-from vqa_pipe.pipeline.text.encoding import read_text_file
 from vqa_pipe.pipeline.text.subtitles import strip_markup
-from vqa_pipe.pipeline.video.images import natural_key
+from vqa_pipe.pipeline.video.names import natural_key
 
 _OPTIONS = 5
 
@@ -59,7 +59,7 @@ def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
     if gaps := sorted(set(range(1, max(scenes, default=0))) - scenes.keys()):
         return Clip(episode, (), problem=f"scene {folder}/{gaps[0]}.gif is missing", missing=True)
     try:
-        text = read_text_file(root / folder / subtitles, manifest.encodings, manifest.subtitle_encoding)
+        text = read_subtitle_text(root / folder / subtitles, manifest)
     except InputError as error:
         return Clip(episode, (), problem=str(error))
     lines = text.removesuffix("\n").split("\n")

@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,13 @@ from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.text.encoding import one_line, read_text_file
 
 _SEPARATORS = "\t,;|"
-_TITLE_ROWS = 50
+TITLE_ROWS = 50
 _INTEGER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class MissingColumns(InputError):
+    """A table has no header with the columns that are needed."""
 
 
 def as_integer(text: str) -> int | None:
@@ -41,7 +47,7 @@ class Row:
 
     def text(self, name: str, required: bool = True) -> str:
         """A cell on one line. Words such as `null` and `007` stay as they are."""
-        text = self._as_text(name, self.cells.get(name))
+        text = self.as_text(name, self.cells.get(name))
         if required and not text:
             raise self.error(f"`{name}` is missing or empty")
         return text
@@ -50,12 +56,12 @@ class Row:
         values = self.cells.get(name) or []
         if not isinstance(values, list):
             raise self.error(f"`{name}` must be a list")
-        return tuple(self._as_text(name, value) for value in values)
+        return tuple(self.as_text(name, value) for value in values)
 
     def name(self, name: str) -> str:
         """A cell that names a file, in which runs of spaces matter."""
-        self.text(name)
-        return str(self.cells[name]).strip()
+        text, value = self.text(name), self.cells[name]
+        return value.strip() if type(value) is str else text
 
     def integer(self, name: str, below: int | None = None) -> int:
         text = self.text(name)
@@ -65,13 +71,15 @@ class Row:
             raise self.error(f"`{name}` is {text[:40]!r}, but must be a whole number {expected}")
         return value
 
-    def _as_text(self, name: str, value: object) -> str:
+    def as_text(self, name: str, value: object) -> str:
         if type(value) is not str:
             if isinstance(value, list | dict):
                 raise self.error(f"`{name}` must be text or a number")
             if isinstance(value, float) and value.is_integer():
                 return str(int(value))  # a data frame with gaps saves 3 as 3.0
-            return "" if value is None or value != value else json.dumps(value)
+            if value is None or value != value:
+                return ""
+            return json.dumps(value) if isinstance(value, int | float) else one_line(str(value))
         if len(value) > limits.SENTENCE_CHARACTERS:
             raise self.error(f"`{name}` is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
         if not value.isascii() and _SURROGATE.search(value):
@@ -79,55 +87,96 @@ class Row:
         return one_line(value)
 
 
-def _column(name: str) -> str:
+@lru_cache(4096)
+def column_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def read_table(path: Path, required: Sequence[str], encodings: Sequence[str]) -> Iterator[Row]:
+Required = Sequence[str | Sequence[str]]  # columns, each by its name or by all the names that it may have
+
+
+def missing_columns(header: Iterable[str], required: Required) -> list[str]:
+    present, choices = set(header), [[names] if isinstance(names, str) else names for names in required]
+    return [names[0] for names in choices if present.isdisjoint(names)]
+
+
+def check_size(path: Path, size: int, rows: int = 0) -> None:
+    if size > limits.TABLE_BYTES or rows > limits.TABLE_ROWS:
+        raise InputError(f"{path} is past the limit of {limits.TABLE_BYTES // 2**30} GiB or {limits.TABLE_ROWS:,} rows")
+
+
+def _read_text(path: Path, encodings: Sequence[str]) -> str:
+    check_size(path, path.stat().st_size)
+    return read_text_file(path, encodings)
+
+
+def read_table(path: Path, required: Required, encodings: Sequence[str]) -> Iterator[Row]:
     """A table with any usual separator. Its header is the first row that has the `required` columns."""
-    text = read_text_file(path, encodings)
-    separator, header, header_line = _find_header(path, text, required)
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"{path}, line {header_line}: there are two columns named `{repeated[0]}`")
+    text = _read_text(path, encodings)
+    first_rows = (
+        (number, separator, next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True)))
+        for number, line in enumerate(islice(io.StringIO(text), TITLE_ROWS), 1)
+        for separator in _SEPARATORS
+    )
+    header_line, separator, header = find_header(path, first_rows, required)
     lines = islice(io.StringIO(text), header_line, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+    def numbered() -> Iterator[tuple[int, list[str]]]:
+        line = header_line + 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{path}, line {line}: a quotation mark is not closed or not doubled ({error})") from None
+
+    return rows_below(path, "line", header, numbered(), f"put quotes around text that holds {separator!r}")
+
+
+def find_header(
+    path: Path, rows: Iterable[tuple[int, str, Sequence[str]]], required: Required
+) -> tuple[int, str, list[str]]:
+    """The first of these rows (each with its number and a label) that has the `required` columns."""
+    nearest = missing_columns((), required)
+    for number, label, cells in rows:
+        header = list(map(column_name, cells))
+        if not (missing := missing_columns(header, required)):
+            if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise InputError(f"{path}, line {number}: there are two columns named `{repeated[0]}`")
+            return number, label, header
+        nearest = min(nearest, missing, key=len)
+    raise MissingColumns(
+        f"{path}: no header row has the columns {', '.join(missing_columns((), required))} "
+        f"(not found: {', '.join(nearest)})"
+    )
+
+
+def rows_below(
+    path: Path, unit: str, header: list[str], rows: Iterable[tuple[int, Sequence[str]]], mend: str
+) -> Iterator[Row]:
+    """The rows that are neither empty nor the header again. `mend` is for one that is too wide."""
     # An unnamed first column is a data frame's index; an unnamed last one comes from a separator at the line's end.
     width = max(index for index, name in enumerate(header) if name) + 1
-    key, line = header.index(required[0]), header_line + 1
-    try:
-        for cells in reader:
-            row, line = (
-                Row(path, "line", line, dict(zip(header, cells, strict=False))),
-                header_line + reader.line_num + 1,
-            )
-            if len(cells) > width and "".join(cells[width:]).strip():
-                raise row.error(
-                    f"more cells than the header's {width}: put quotes around text that holds {separator!r}"
-                )
-            is_header = len(cells) > key and cells[key].strip().lower() == required[0]
-            if "".join(cells).strip() and not (is_header and set(required) <= set(map(_column, cells))):
-                yield row
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: a quotation mark is not closed or not doubled ({error})") from None
+    last = width - 1
+    for number, cells in rows:
+        row = Row(path, unit, number, dict(zip(header, cells, strict=False)))
+        if len(cells) > width and "".join(cells[width:]).strip():
+            raise row.error(f"more cells than the header's {width}: {mend}")
+        is_header = (
+            len(cells) > last and column_name(cells[last][:100]) == header[last] and _names(cells) == _names(header)
+        )
+        if not is_header and "".join(cells).strip():
+            yield row
 
 
-def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[str, list[str], int]:
-    nearest: set[str] = set()
-    for number, line in enumerate(islice(io.StringIO(text), _TITLE_ROWS), 1):
-        for separator in _SEPARATORS:
-            header = [
-                _column(cell) for cell in next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
-            ]
-            if set(required) <= set(header):
-                return separator, header, number
-            nearest = max(nearest, set(required) & set(header), key=len)
-    missing = ", ".join(name for name in required if name not in nearest)
-    raise InputError(f"{path}: no header row has the columns {', '.join(required)} (not found: {missing})")
+def _names(cells: Sequence[str]) -> set[str]:
+    return set(map(column_name, cells)) - {""}
 
 
-def read_json(path: Path, encodings: Sequence[str]) -> Iterator[Row]:
-    """The objects of a JSON list, of JSON Lines, or of the one list inside an object."""
-    text, position, line, counted = read_text_file(path, encodings), 0, 1, 0
+def json_values(path: Path, encodings: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    """The one value of a JSON file, or each of JSON Lines, with the line that it starts on."""
+    text, position, line, counted = _read_text(path, encodings), 0, 1, 0
     decoder, gap = json.JSONDecoder(object_pairs_hook=_object, strict=False), re.compile(r"[\s,\ufeff]*")
     while (position := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
@@ -139,21 +188,32 @@ def read_json(path: Path, encodings: Sequence[str]) -> Iterator[Row]:
             ) from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, from line {line}: {error}") from None
+        yield line, value
+
+
+def read_json(path: Path, encodings: Sequence[str]) -> Iterator[Row]:
+    """The objects of a JSON list, of JSON Lines, or of the one list inside an object."""
+    for line, value in json_values(path, encodings):
         if isinstance(value, dict) and len(value) == 1 and isinstance(only := next(iter(value.values())), list):
             value = only
-        rows = (
-            [Row(path, "record", number, item) for number, item in enumerate(value, 1)]
-            if isinstance(value, list)
-            else [Row(path, "line", line, value)]
-        )
-        for row in rows:
-            if not isinstance(row.cells, dict):
-                raise row.error("expected a JSON object")
-            yield row
+        if isinstance(value, list):
+            yield from (record(path, "record", number, item) for number, item in enumerate(value, 1))
+        else:
+            yield record(path, "line", line, value)
+
+
+def record(path: Path, unit: str, number: int, value: object) -> Row:
+    row = Row(path, unit, number, {})
+    if not isinstance(value, dict):
+        raise row.error("expected a JSON object")
+    row.cells = dict(zip(map(column_name, value), value.values(), strict=True))
+    if len(row.cells) < len(value):
+        raise row.error(f"an object has the same key twice, among: {', '.join(value)[:200]}")
+    return row
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    cells = {key.strip().lower(): value for key, value in pairs}
+    cells = dict(pairs)
     if len(cells) < len(pairs):
         raise ValueError(f"an object has the same key twice, among: {', '.join(cells)[:200]}")
     return cells

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
 from vqa_pipe.pipeline.datasets.layout import inside_root, require, split_files, under
-from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.manifest import Layout, Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_json
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Clip, Cue, Dataset, Question
@@ -18,7 +20,7 @@ _PREPROCESSED = "tvqa_preprocessed_subtitles.jsonl"
 
 
 def read(root: Path, manifest: Manifest) -> Dataset:
-    dataset, unique, layout = Dataset(), UniqueIds(), manifest.layout
+    dataset, unique, layout = Dataset(), UniqueIds(), _layout(root, manifest)
     for split, path in split_files(root, layout.questions, "tvqa_{}.jsonl", test="test_public"):
         for row in read_json(path, manifest.encodings):
             labelled = split != "test" or "answer_idx" in row.cells
@@ -40,6 +42,7 @@ def read(root: Path, manifest: Manifest) -> Dataset:
         lines = {row.text("vid_name"): row for row in read_json(root / _PREPROCESSED, manifest.encodings)}
     elif midpoints:
         require(root, layout.subtitles)
+    dataset.videos = layout.videos
     for name in sorted({question.clips[0] for question in dataset.questions}):
         show = name.partition("_")[0]
         sources = (under(layout.videos, f"{show if show in _SHOWS else 'bbt'}_frames/{name}"),)
@@ -55,6 +58,17 @@ def read(root: Path, manifest: Manifest) -> Dataset:
         except InputError as error:
             dataset.clips.append(Clip(name, sources, problem=str(error)))
     return dataset
+
+
+def _layout(root: Path, manifest: Manifest) -> Layout:
+    """The folders may still have the names under which the published archives unpack."""
+    layout = manifest.layout
+    if not any((root / layout.questions).glob("tvqa_[tv]*.jsonl")) and (root / "tvqa_qa_release").is_dir():
+        layout = replace(layout, questions="tvqa_qa_release")
+    for key, published in (("videos", "frames_hq"), ("subtitles", "tvqa_subtitles")):
+        if not (root / getattr(layout, key)).exists() and (root / published).is_dir():
+            layout = replace(layout, **{key: published})
+    return layout
 
 
 def _listed_cues(row: Row, notes: Counter[str]) -> tuple[Cue, ...]:

@@ -8,36 +8,42 @@ from pathlib import Path
 
 from vqa_pipe.pipeline.datasets.layout import under
 from vqa_pipe.pipeline.records import Clip
-from vqa_pipe.pipeline.video.images import natural_key
+from vqa_pipe.pipeline.video.names import VIDEO_SUFFIXES, natural_key, suffix
 
-SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")  # in order of preference
-VIDEO_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "mp4 m4v mov qt mkv webm avi divx gif apng mpg mpeg m2v vob ts mts m2ts flv f4v wmv asf ogv 3gp 3g2 "
-    "mxf dv rm rmvb ivf y4m nut h264 264 h265 265 hevc".split()
-)
-
-
-def suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
+SUBTITLE_SUFFIXES = (
+    ".srt",
+    ".vtt",
+    ".ass",
+    ".ssa",
+    ".sbv",
+    ".ttml",
+    ".dfxp",
+    ".sub",
+    ".json",
+)  # in order of preference
 
 
 def walk(
-    top: Path, folder: str, ancestors: frozenset[tuple[int, int]] = frozenset()
+    top: Path, folder: str, ancestors: frozenset[tuple[int, int]] = frozenset(), hidden_files: bool = False
 ) -> Iterator[tuple[str, list[str]]]:
     """Each folder with the names of its files. Links are followed, except in a loop; litter and stores are not."""
     status = os.stat(top / folder)
     if (status.st_dev, status.st_ino) in ancestors:
         return
     with os.scandir(top / folder) as listing:
-        entries = [entry for entry in listing if entry.name[0] != "." and entry.name not in ("__MACOSX", "lost+found")]
+        entries = [
+            entry
+            for entry in listing
+            if (entry.name[0] != "." or (hidden_files and entry.name[1] != "_" and entry.is_file()))
+            and entry.name not in ("__MACOSX", "lost+found")
+        ]
     folders = {entry.name for entry in entries if (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())}
     names = sorted(entry.name for entry in entries if entry.name not in folders)
     if "zarr.json" in names:
         return
     yield folder, names
     for name in sorted(folders):
-        yield from walk(top, under(folder, name), ancestors | {(status.st_dev, status.st_ino)})
+        yield from walk(top, under(folder, name), ancestors | {(status.st_dev, status.st_ino)}, hidden_files)
 
 
 def clips_by_stem(root: Path, folder: str, stems: Mapping[str, Sequence[str]]) -> list[Clip]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-_FAILURES_SHOWN = 200
+_FAILURES_SHOWN, _PASSED_OVER_SHOWN = 200, 8
 _INSIDE_FRAMES = ("waiting for the model", "waiting for decoders", "waiting for the store", "decoders' processor time")
 
 
@@ -24,7 +24,11 @@ def failure_lines(failures: Sequence[dict[str, str]], label: str = "failed") -> 
 def extraction_lines(result: dict[str, Any]) -> Iterator[str]:
     yield from failure_lines(result["failed"], "would fail" if result["dry_run"] else "failed")
     yield from failure_lines(result["kept"], "kept as it was")
+    yield from (f"not read: {each['file']}: {each['reason']}" for each in result["passed_over"][:_PASSED_OVER_SHOWN])
+    if len(result["passed_over"]) > _PASSED_OVER_SHOWN:
+        yield f"... and {len(result['passed_over']) - _PASSED_OVER_SHOWN:,} more not read; --json lists them all"
     yield from (f"note: {note}: {count:,}" for note, count in result["notes"].items())
+    yield from result["tables"]
     if result["dry_run"]:
         yield from _stage_lines(result["stages"])
         yield f"{result['store']} has {result['reused']:,} of these clips already. Nothing was changed."

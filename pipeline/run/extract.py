@@ -56,6 +56,8 @@ class Extraction:
     failed: list[dict[str, str]]  # {clip, reason}
     stages: list[dict[str, Any]]  # {stage, reads, fingerprint, work_left}, as the call found them
     kept: list[dict[str, str]] = field(default_factory=list)  # {clip, reason}: not brought up to date, but still stored
+    passed_over: list[dict[str, str]] = field(default_factory=list)  # {file, reason}: under the root, and not read
+    tables: list[str] = field(default_factory=list)  # how each file of questions was understood
     dry_run: bool = False
     frames: int = 0
     frames_computed: int = 0  # repeated pictures are computed once
@@ -107,7 +109,7 @@ class _Job:
             differs(self.files.url, root, {"sampling": options.sampling} if options.sampling else {}, overwrite=False)
             manifest = replace(manifest, sampling=root.settings.sampling)
         files = FeatureFiles(Path(options.features).expanduser().absolute()) if options.features else None
-        stored = (*self.store.entries, *self.store.unlisted)
+        stored = {clip: entry.track for clip, entry in (self.store.unlisted | self.store.entries).items()}
         self.manifest = replace(manifest, stored=stored, imported=files and tuple(files.names))
         self.dataset = scan(self.folder, self.manifest)
         self.importer = files and Importer(files, self.manifest, self.dataset, options.frames, options.features_name)
@@ -162,7 +164,7 @@ class _Job:
         if not self.with_frames:
             clips = [clip for clip in clips if clip.id in entries]
         elif not entries and not self.importer:
-            require(self.folder, self.manifest.layout.videos)
+            require(self.folder, self.dataset.videos or self.manifest.layout.videos)
         if self.importer:
             self.work = self.importer.survey(clips, self.store)
         else:
@@ -289,6 +291,8 @@ class _Job:
                 ),
             }
         )
+        if self.options.frames_fps and not any(clip.frames_fps for clip in self.dataset.clips):
+            notes["clips that are not folders of frames, for which --frames-fps does nothing"] = len(self.dataset.clips)
         if store and self.text and self.with_frames:
             waiting = sum(any(clip not in store.entries for clip in q.clips) for q in self.text.questions)
             notes += Counter({"questions whose clips are not in the store": waiting})
@@ -299,6 +303,8 @@ class _Job:
             reused=self.work.reused,
             failed=[{"clip": clip.id, "reason": failed[clip.id]} for clip in self.dataset.clips if clip.id in failed],
             kept=[{"clip": clip, "reason": reason} for clip, reason in kept.items()],
+            passed_over=[{"file": file, "reason": reason} for file, reason in self.dataset.passed_over.items()],
+            tables=self.dataset.tables,
             stages=self._stages(store or self.store),
             dry_run=self.options.dry_run,
             frames=outcome.slots,

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
-from vqa_pipe.pipeline.datasets.manifest import Answers, Manifest, Rate, Steps, load_manifest
+from vqa_pipe.pipeline.datasets.manifest import Answers, Manifest, Rate, Role, Steps, load_manifest
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.records import Decoder, Precision, Sampling
 from vqa_pipe.pipeline.run.stages import GROUPS
@@ -18,6 +18,12 @@ from vqa_pipe.pipeline.vision.weights import RESNET152
 
 Positive = Annotated[int, Meta(ge=1)]
 _OVERRIDES = ("sampling", "frames", "word_vectors", "subtitle_encoding", "subtitle_language", "frames_fps", "answers")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -41,6 +47,8 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     subtitle_language: str | None = None
     frames_fps: Rate | None = None
     answers: Answers | None = None
+    questions: str | tuple[str, ...] = ()
+    columns: str | dict[str, str] = {}
     stages: str | tuple[str, ...] = GROUPS
     limit: Positive | None = None
     max_failures: Annotated[int, Meta(ge=0)] = 0
@@ -55,7 +63,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> "Options":
-        plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in given.items()}
+        plain = {key: _plain(value) for key, value in given.items()}
         try:
             options = msgspec.convert({key: value for key, value in plain.items() if value is not None}, cls)
         except msgspec.ValidationError as error:
@@ -84,10 +92,22 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.stages.replace(",", " ").split() if isinstance(self.stages, str) else self.stages
 
     def manifest(self) -> Manifest:
-        manifest = load_manifest(self.dataset, **{name: getattr(self, name) for name in _OVERRIDES})
+        overrides = {name: getattr(self, name) for name in _OVERRIDES}
+        overrides["question_files"] = ((self.questions,) if isinstance(self.questions, str) else self.questions) or None
+        manifest = load_manifest(self.dataset, columns=self._columns() or None, **overrides)
         if self.frames and manifest.sampling != "uniform":
             raise InputError("--frames is the number of equal steps: give --sampling uniform with it")
         return manifest
+
+    def _columns(self) -> dict[str, str]:
+        if isinstance(self.columns, dict):
+            pairs = list(self.columns.items())
+        else:
+            pairs = [pair.partition("=")[::2] for pair in self.columns.split(",")]
+        columns = {role.strip().lower(): name for role, name in pairs}
+        if not all(columns.values()) or not columns.keys() <= set(get_args(Role)):
+            raise InputError(f"--columns takes pairs such as video=vid,answer=gt, for: {', '.join(get_args(Role))}")
+        return columns
 
     def root_folder(self, manifest: Manifest) -> Path:
         return Path(self.root or f"data/{manifest.name}").expanduser()

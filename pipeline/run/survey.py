@@ -59,7 +59,7 @@ def survey(videos: Videos, clips: Sequence[Clip], store: Store, midpoints: bool)
 
     def updated(clip: Clip, entry: Done) -> Done:
         captions = clip.captions[: entry.stop - entry.start] if midpoints else ()
-        return replace(entry, stamp=stamps[clip.id], captions=captions)
+        return replace(entry, stamp=stamps[clip.id], captions=captions, track=clip.track)
 
     for clip in clips:
         if clip.problem is None:

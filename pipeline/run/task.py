@@ -191,7 +191,15 @@ class _Run:
             captions = clip.captions[: len(rows)] if midpoints else ()
             plan = plan_fingerprint(clip, midpoints)
             self._part[clip.id] = Computed(
-                features, decoded.slots, captions, plan, decoded.stamp, decoded.content, decoded.facts, decoded.size
+                features,
+                decoded.slots,
+                captions,
+                plan,
+                decoded.stamp,
+                decoded.content,
+                decoded.facts,
+                decoded.size,
+                clip.track,
             )
             self._part_bytes += features.nbytes
             self._outcome.extracted += 1

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from vqa_pipe.pipeline.records import Facts, FrameSettings, Slots
+from vqa_pipe.pipeline.records import Facts, FrameSettings, Slots, Track
 
 FORMAT = "vqa-pipe"
 FORMAT_VERSION = 1
@@ -71,6 +71,7 @@ class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_d
     captions: tuple[str, ...] = ()
     facts: Facts | None = None
     size: int | None = None  # of its sources, in bytes
+    track: Track | None = None
 
 
 class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status", omit_defaults=True):

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.records import Facts, Slots
+from vqa_pipe.pipeline.records import Facts, Slots, Track
 from vqa_pipe.pipeline.store.files import METADATA, Files
 from vqa_pipe.pipeline.store.format import (
     GROUP_NAME,
@@ -43,6 +43,7 @@ class Computed:
     content: str
     facts: Facts | None = None
     size: int | None = None
+    track: Track | None = None
 
 
 @contextmanager
@@ -175,7 +176,7 @@ class PartWriter:
                 start, record.rows = record.rows, record.rows + len(clip.features)
                 slots = msgspec.Raw(msgspec.json.encode(clip.slots))
                 hashes = checksum(blocks[-1], clip.slots), clip.plan, clip.stamp, clip.content
-                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size)
+                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size, clip.track)
             record.clips[clip_id] = clip
         metadata, shard = encode_part(np.concatenate(blocks), record.chunk_rows)
         record.shard_bytes = len(shard)

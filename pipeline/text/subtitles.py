@@ -4,6 +4,8 @@ import html
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import pysrt
 
@@ -19,6 +21,9 @@ _BROKEN_TIMING = re.compile(
     rf"(?:-?\d\S*:\S+\s*)?{_ARROW}\s*-?\d+:\d.*|-?\d+:\d\S*\s*{_ARROW}.*|\d+:\d\d:\d\d[,.]\d+\b.*"
 )
 _VTT_BLOCK = re.compile(r"(?:NOTE(?:\s.*)?|STYLE|REGION)")
+_VTT_HEADER = re.compile(r"WEBVTT(?:\s.*)?")
+_HIGHLIGHT = re.compile(r"<(?:u|b|c\.[^<>]*|font [^<>]*)>[^<>]*</(?:u|b|c|font)>", re.IGNORECASE)
+_ASS_HIGHLIGHT = re.compile(r"\\(?:u1|b1|1?c&)")
 _TAG = re.compile(
     r"</?(?:[biusc]|em|strong|ruby|v|lang|font|span|p)(?:\.[^\s<>]*)?\s*>"
     r"|<(?:v|lang)(?:\.[^\s<>]*)?\s[^<>]*>|<(?:font|span|p)\s[^<>]*>|<rt>[^<>]*(?:</rt>)?|<\d[\d:.]+>"
@@ -30,12 +35,20 @@ _ENTITY = re.compile(r"&#?\w{1,8};")
 _WORD_TIME = re.compile(r"<\d[\d:.]+>")
 _ASS_COLUMNS = ["layer", "start", "end", "style", "name", "marginl", "marginr", "marginv", "effect", "text"]
 _ROLLING_GAP_SECONDS = 0.05
+_MOST_ROWS = 15  # on a television's screen
 
 
 @dataclass
 class Subtitles:
     cues: list[Cue] = field(default_factory=list)  # by start time; a cue's text may be empty
     unreadable: list[str] = field(default_factory=list)  # the place and cause of each block left out
+
+
+class RawCue(NamedTuple):
+    place: str  # such as "line 12"
+    start_seconds: float
+    end_seconds: float
+    lines: list[str]  # with their markup
 
 
 @dataclass
@@ -46,7 +59,7 @@ class _Block:
 
 
 def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> Subtitles:
-    """Read any of the formats, whatever the file is called.
+    """Read SubRip, WebVTT or ASS, whatever the file is called.
 
     With `whole_milliseconds`, `00:00:56,98` is always 56.098 s. Otherwise it is so only in a file that has
     three digits after other commas, where zeros must have been dropped.
@@ -56,35 +69,60 @@ def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> S
     lines = [line.strip("\ufeff\0\x1a \t") for line in text.split("\n")]
     is_ass = any(line.lower() in ("[events]", "[script info]") for line in lines)
     blocks = list(_ass_blocks(lines) if is_ass else _timed_blocks(lines))
-    if len(blocks) > limits.SLOTS_PER_CLIP:
-        raise InputError(f"{name} has {len(blocks):,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
     fractions = {len(block.timing[group] or "") for block in blocks if block.timing for group in (6, 12)}
     whole_milliseconds |= 3 in fractions
-    found, timed = Subtitles(), []
+    cues, unreadable = [], []
     for block in blocks:
-        place = f"{name}, line {block.line_number}"
-        if sum(map(len, block.lines)) > 20 * limits.SENTENCE_CHARACTERS:
-            raise InputError(f"{place}: the cue is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
         if block.timing is None:
-            found.unreadable.append(f"{place}: a block with no readable times")
+            unreadable.append(f"{name}, line {block.line_number}: a block with no readable times")
             continue
         fields = block.timing.groups()
         start, end = _seconds(fields[:6], whole_milliseconds), _seconds(fields[6:], whole_milliseconds)
-        if end < start:
-            found.unreadable.append(f"{place}: a cue that ends before it starts")
-            continue
-        text = "\n".join(filter(None, map(strip_markup, block.lines)))
-        if len(text) > limits.SENTENCE_CHARACTERS:
-            raise InputError(f"{place}: the cue is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters")
-        timed.append(Cue(start, end, text))
-    if not timed and any(line and not line.startswith("WEBVTT") for line in lines):
+        cues.append(RawCue(f"line {block.line_number}", start, end, block.lines))
+    is_bare_header = not blocks and (is_ass or _VTT_HEADER.fullmatch(next(filter(None, lines), "")))
+    if not cues and any(lines) and not is_bare_header:
         raise InputError(f"{name} holds no cues that can be read as SubRip, WebVTT or ASS")
-    timed.sort(key=lambda cue: cue.start_seconds)
-    word_times = any(_WORD_TIME.search(line) for block in blocks for line in block.lines)
+    if sum(map(bool, map(_VTT_HEADER.fullmatch, lines))) > 1:  # joined segments, which repeat a cue that spans a seam
+        cues = list({(cue.start_seconds, cue.end_seconds, *cue.lines): cue for cue in cues}.values())
+    found = tidy(cues, name)
+    found.unreadable[:0] = unreadable
+    return found
+
+
+def tidy(cues: list[RawCue], name: str) -> Subtitles:
+    """Cues of any format as plain words, in order of start, with what is only shown again kept once."""
+    if len(cues) > limits.SLOTS_PER_CLIP:
+        raise InputError(f"{name} has {len(cues):,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
+    found, timed, last_lines = Subtitles(), list[Cue](), list[str]()
+    for place, start, end, lines in sorted(cues, key=lambda cue: cue.start_seconds):
+        too_long = sum(map(len, lines)) > 20 * limits.SENTENCE_CHARACTERS
+        text = "" if too_long else "\n".join(filter(None, map(strip_markup, lines)))
+        if too_long or len(text) > limits.SENTENCE_CHARACTERS:
+            raise InputError(
+                f"{name}, {place}: the cue is longer than the limit of {limits.SENTENCE_CHARACTERS:,} characters"
+            )
+        if end < start:
+            found.unreadable.append(f"{name}, {place}: a cue that ends before it starts")
+            continue
+        last = timed[-1] if timed and text and timed[-1].text == text else None
+        # Word highlighting shows one sentence again and again, each time with another word marked.
+        highlighted = lines != last_lines and any(map(_marks_a_word, (*lines, *last_lines))) if last else False
+        if last and highlighted and abs(start - last.end_seconds) <= _ROLLING_GAP_SECONDS:
+            timed[-1] = Cue(last.start_seconds, max(end, last.end_seconds), text)
+        else:
+            timed.append(Cue(start, end, text))
+        last_lines = lines
+    word_times = any(_WORD_TIME.search(line) for cue in cues for line in cue.lines)
     found.cues = [
         Cue(cue.start_seconds, cue.end_seconds, cue.text.replace("\n", " ")) for cue in _unroll(timed, word_times)
     ]
     return found
+
+
+def _marks_a_word(line: str) -> bool:
+    """As against the whole line, which is a style."""
+    rest, marks = _HIGHLIGHT.subn("", line, 1)
+    return bool(marks and strip_markup(rest))
 
 
 def strip_markup(text: str) -> str:
@@ -127,7 +165,7 @@ def _timed_blocks(lines: list[str]) -> Iterator[_Block]:
             block, in_note = _Block(index + 1, timings[index]), False
         elif not line:
             in_note = False
-        elif in_note or (is_vtt and after_blank and _VTT_BLOCK.fullmatch(line)):
+        elif in_note or (is_vtt and (_VTT_HEADER.fullmatch(line) or (after_blank and _VTT_BLOCK.fullmatch(line)))):
             in_note = True
         elif is_number and before_timing and _labels_a_cue(block, after_blank, starts[index + 1], is_next_number):
             last_number = int(line)
@@ -162,36 +200,34 @@ def _ass_blocks(lines: list[str]) -> Iterator[_Block]:
         elif kind.lower() == "dialogue":
             row = dict(zip(columns, rest.split(",", len(columns) - 1), strict=False))
             timing = _TIMING.fullmatch(f"{row.get('start', '').strip()} --> {row.get('end', '').strip()}")
-            text = _without_overrides(row.get("text", ""))
-            yield _Block(number, timing if "text" in row else None, re.split(r"\\[Nn]", text))
+            yield _Block(number, timing if "text" in row else None, ass_lines(row.get("text", "")))
 
 
-def _without_overrides(text: str) -> str:
-    """ASS text without its `{...}` blocks, and without the drawing commands that follow a `\\p1` in one."""
+def ass_lines(text: str) -> list[str]:
+    """ASS text without the comments in its `{...}` blocks, and without the drawing commands that follow a `\\p1`."""
     first, *pieces = re.split(r"\{([^{}]*)\}", text)
     kept, drawing = [first], False
     for override, following in zip(pieces[::2], pieces[1::2], strict=True):
         if modes := re.findall(r"\\p(\d)", override):
             drawing = modes[-1] != "0"
-        kept.append("" if drawing else following)
-    return "".join(kept)
+        kept.append("" if drawing else f"<u>{following}</u>" if _ASS_HIGHLIGHT.search(override) else following)
+    return re.split(r"\\[Nn]", "".join(kept))
 
 
 def _unroll(cues: list[Cue], word_times: bool) -> list[Cue]:
-    """Automatic captions scroll: each cue repeats the line before it. Keep each line once, where it is new.
+    """Automatic captions scroll: each cue begins with the last lines of the one before. Keep each line where it is new.
 
     People repeat themselves too, so this is done only if the file as a whole scrolls.
     """
     lines = [cue.text.split("\n") for cue in cues]
-    repeats = [
-        index > 0
-        and bool(cue.text)
-        and lines[index][0] == lines[index - 1][-1]
-        and cue.start_seconds - cues[index - 1].end_seconds <= _ROLLING_GAP_SECONDS
-        for index, cue in enumerate(cues)
-    ]
-    scrolls = sum(repeat and len(shown) > 1 for repeat, shown in zip(repeats, lines, strict=True))
-    if scrolls < (1 if word_times else 2) or 2 * sum(repeats) < len(cues) - 1:
+    repeats = [0] * len(cues)  # how many of a cue's lines were shown already
+    for index, (before, cue) in enumerate(pairwise(cues), 1):
+        if cue.text and cue.start_seconds - before.end_seconds <= _ROLLING_GAP_SECONDS:
+            shown, now = lines[index - 1], lines[index]
+            most = min(len(shown), len(now), _MOST_ROWS)
+            repeats[index] = next((count for count in range(most, 0, -1) if now[:count] == shown[-count:]), 0)
+    scrolls = sum(0 < repeat < len(shown) for repeat, shown in zip(repeats, lines, strict=True))
+    if scrolls < (1 if word_times else 2) or 2 * sum(map(bool, repeats)) < len(cues) - 1:
         return cues
     return [
         Cue(cue.start_seconds, cue.end_seconds, "\n".join(shown[repeat:]))

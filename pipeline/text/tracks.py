@@ -1,8 +1,14 @@
 """Subtitle tracks inside a video file."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from vqa_pipe.pipeline.errors import ClipError, InputError
+from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.errors import ClipError, InputError, cause
+from vqa_pipe.pipeline.text.subtitles import RawCue, Subtitles, ass_lines, tidy
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 CONTAINERS = frozenset({".mkv", ".webm", ".mp4", ".m4v", ".mov"})
 _TEXT_CODECS = frozenset({"subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text"})
@@ -38,32 +44,41 @@ def choose_language(tags: dict[str, str], wanted: str | None) -> str:
     raise InputError(f"several subtitles could be meant: {found}; choose with --subtitle-language")
 
 
-def read_track(path: Path, language: str | None) -> str | None:
-    """The video's own subtitles as SubRip text, or None if it has none."""
+def read_track(path: Path, language: str | None) -> Subtitles | None:
+    """The video's own subtitles, or None if it has none."""
     import av
-    import ffmpeg
 
     from vqa_pipe.pipeline.video.container import open_container
 
     try:
         with open_container(str(path)) as container:
-            demuxer = container.format.name.partition(",")[0]
             streams = list(container.streams.subtitles)
             texts = [stream for stream in streams if stream.codec_context and stream.codec_context.name in _TEXT_CODECS]
+            if streams and not texts:
+                raise InputError(f"{path.name} has only subtitles made of pictures: put a text file beside it")
             # A forced track has only the lines that are spoken in a foreign language.
             texts = [stream for stream in texts if not stream.disposition & av.stream.Disposition.forced] or texts
-            tags = {f"track {stream.index}": stream.language or "" for stream in texts}
+            if not (tracks := {f"track {stream.index}": stream for stream in texts}):
+                return None
+            tags = {track: stream.language or "" for track, stream in tracks.items()}
+            track = f"track {language}" if f"track {language}" in tags else choose_language(tags, language)
+            return tidy(track_cues(container, tracks[track]), f"{path.name}, {track}")
     except ClipError:
         return None  # decoding names the cause
-    if not tags:
-        if streams:
-            raise InputError(f"{path.name} has only subtitles made of pictures: put a text file beside it")
-        return None
-    track = f"track {language}" if f"track {language}" in tags else choose_language(tags, language)
-    source = ffmpeg.input(f"file:{path.absolute()}", format=demuxer, protocol_whitelist="file", nostdin=None)
-    try:
-        return source[track.split()[1]].output("pipe:", format="srt").run(quiet=True)[0].decode().replace("\r", "")
-    except FileNotFoundError:
-        raise InputError(f"{path.name} has a subtitle track: install the ffmpeg program to read it") from None
-    except (ffmpeg.Error, UnicodeDecodeError):
-        raise InputError(f"{path.name}: ffmpeg cannot read its subtitle {track}") from None
+    except (av.FFmpegError, UnicodeError) as error:
+        raise InputError(f"{path.name}: its subtitles cannot be read ({cause(error)})") from None
+
+
+def track_cues(container: "InputContainer", stream: Any) -> list[RawCue]:
+    """FFmpeg decodes every kind of text to an ASS event, whose ninth field is the text."""
+    import av
+
+    origin, cues = (container.start_time or 0) / av.time_base if container.streams.video else 0, list[RawCue]()
+    for packet in container.demux(stream):
+        if packet.size and packet.pts is not None and len(cues) <= limits.SLOTS_PER_CLIP:
+            start = float(packet.pts * packet.time_base) - origin
+            end = start + float((packet.duration or 0) * packet.time_base)
+            for event in packet.decode():
+                lines = ass_lines(event.ass.decode().split(",", 8)[-1])
+                cues.append(RawCue(f"cue {len(cues) + 1}", round(start, 3), round(end, 3), lines))
+    return cues

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES, VIDEO_SUFFIXES
+from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.run.extract import extract
 from vqa_pipe.pipeline.store.reader import open_store
@@ -21,6 +21,7 @@ from vqa_pipe.pipeline.training.answerer import Card
 from vqa_pipe.pipeline.training.attention import Explanation, explain
 from vqa_pipe.pipeline.training.evaluate import prediction
 from vqa_pipe.pipeline.training.predictor import Predictor, checked_beliefs
+from vqa_pipe.pipeline.video.names import VIDEO_SUFFIXES, is_animated
 
 log = logging.getLogger(__name__)
 _MOMENTS = 3
@@ -101,7 +102,9 @@ def _lay_out(root: Path, video: Path, subtitles: PathLike | None) -> str:
     for path in filter(None, (video, subtitles)):
         if not os.path.exists(path):
             raise InputError(f"{path} is not there")
-    name = video.name.lstrip(". ") + ("" if video.is_dir() or video.suffix.lower() in VIDEO_SUFFIXES else ".mp4")
+    name = video.name.lstrip(". ") + (
+        "" if video.is_dir() or video.suffix.lower() in VIDEO_SUFFIXES or is_animated(video) else ".mp4"
+    )
     root.mkdir()
     (root / name).symlink_to(video)
     if subtitles:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from vqa_pipe.pipeline.atomic import replacing
+from vqa_pipe.pipeline.datasets import TYPE_GROUPS
 from vqa_pipe.pipeline.errors import InputError
 from vqa_pipe.pipeline.outputs import check_out, receipted
 from vqa_pipe.pipeline.records import Question
@@ -34,6 +35,7 @@ FORMATS = {
         "choice",
         lambda rows: _json.encode({r["id"]: {"prediction": r["prediction"], "answer": r["answer"]} for r in rows}),
     ),
+    "tvqa": Format("json", "choice", lambda rows: _json.encode({r["id"]: r["prediction"] for r in rows})),
     "activitynet-qa": Format(
         "json", "word", lambda rows: _json.encode([{"question_id": r["id"], "answer": r["prediction"]} for r in rows])
     ),
@@ -134,10 +136,9 @@ def prediction(answers: Answers, question: Question, decided: int, beliefs: np.n
 
 
 def _types(question: Question) -> set[str]:
-    """NExT-QA also reports its types by their first letter: causal, temporal and descriptive."""
-    if question.type is None:
-        return set()
-    return {question.type, question.type[0]} if question.task == "nextqa" else {question.type}
+    """The types that it counts under. Some benchmarks also report groups of theirs."""
+    group = TYPE_GROUPS.get(question.task, {}).get(question.type or "")
+    return set(filter(None, (question.type, group)))
 
 
 def _one_or_many(results: list[dict[str, Any]]) -> dict[str, Any]:

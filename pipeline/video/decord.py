@@ -20,7 +20,7 @@ class DecordVideo:
 
     def __init__(self, path: str, beat: Callable[[], None]) -> None:
         self._reference, self._beat = PyAVVideo(path, beat), beat
-        if self._reference.pixel_aspect != 1:
+        if self._reference.geometry.pixel_aspect not in (1, None):  # pixels that change shape fail the check below
             raise _refusal("ignores non-square pixels")
         self.timeline = self._reference.timeline
 

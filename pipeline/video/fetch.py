@@ -13,7 +13,8 @@ from PIL import Image
 from vqa_pipe.pipeline.errors import ClipError, cause
 from vqa_pipe.pipeline.records import Clip, Decoder, Slots
 from vqa_pipe.pipeline.video.decord import DecordVideo
-from vqa_pipe.pipeline.video.images import ImageFolder
+from vqa_pipe.pipeline.video.images import AnimatedWebP, ImageFolder
+from vqa_pipe.pipeline.video.names import is_animated, suffix
 from vqa_pipe.pipeline.video.pyav import PyAVVideo
 from vqa_pipe.pipeline.video.sampling import Timeline, choose_frames
 
@@ -35,6 +36,8 @@ def open_video(
 ) -> Video:
     if os.path.isdir(path):
         return ImageFolder(path, frames_fps)
+    if suffix(path) == ".webp" and is_animated(path):
+        return AnimatedWebP(path, beat)
     return DecordVideo(path, beat) if decoder == "decord" else PyAVVideo(path, beat, threads)
 
 

@@ -1,27 +1,20 @@
-"""A folder of numbered images as a video."""
+"""Pictures as a video: a folder of numbered ones, or an animated WebP."""
 
 import os
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import ClipError, cause
+from vqa_pipe.pipeline.video.damage import check_whole_webp
+from vqa_pipe.pipeline.video.names import in_playing_order, videos_and_frames
 from vqa_pipe.pipeline.video.sampling import Timeline
 
-_NUMBERED = re.compile(r"((?:[^.].*?)?)[0-9]+\.(?:jpe?g|png|bmp|webp|tiff?)", re.IGNORECASE)
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
-
-
-def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts 2.jpg before 10.jpg."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,100})", name))], name
-
-
-def numbered_images(names: Iterable[str]) -> list[str]:
-    return sorted((name for name in names if name[0] != "." and _NUMBERED.fullmatch(name)), key=natural_key)
+_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 def on_black(image: Image.Image) -> Image.Image:
@@ -34,25 +27,63 @@ def on_black(image: Image.Image) -> Image.Image:
     return canvas
 
 
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > limits.FRAME_PIXELS:
+                raise ValueError(f"it has more than the limit of {limits.FRAME_PIXELS:,} pixels")
+            yield image
+    except _PILLOW_ERRORS as error:
+        raise ClipError(f"{os.path.basename(path)}: {cause(error)}") from None
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip deeper pictures to 0 to 255. Where a type has no one range, nothing says what white is."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode == "F" and 0 <= (pixels := np.asarray(image)).min() <= pixels.max() <= 1:
+        return Image.fromarray((pixels * 255).round().astype(np.uint8))
+    if image.mode in ("F", "I"):
+        raise ValueError("its 32-bit values have no known range: save it with 8 or 16 bits, or as floats from 0 to 1")
+    return image
+
+
 class ImageFolder:
     def __init__(self, path: str, fps: float | None) -> None:
-        self._path, self._names = path, numbered_images(os.listdir(path))
-        if not self._names:
+        self._path, (_, series) = path, videos_and_frames(path, os.listdir(path))
+        if not series:
             raise ClipError("the folder holds no numbered images")
-        series = {re.sub(r"[0-9]+\.\w+$", "", name).casefold(): name for name in reversed(self._names)}
-        if len(series) > 1 or len({os.path.splitext(name)[0] for name in self._names}) < len(self._names):
-            raise ClipError("the folder holds more than one series of images: give each clip a folder of its own")
+        self._names = in_playing_order(series)
         self.timeline = Timeline(np.arange(len(self._names)) / (fps or np.nan), len(self._names) / (fps or np.nan))
 
     def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
         for index in sorted(indices):
-            try:
-                with Image.open(f"{self._path}/{self._names[index]}", formats=_FORMATS) as image:
-                    if image.width * image.height > limits.FRAME_PIXELS:
-                        raise ValueError(f"it has more than the limit of {limits.FRAME_PIXELS:,} pixels")
-                    upright = ImageOps.exif_transpose(image)
-                    if upright.mode.startswith("I;16"):
-                        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                    yield index, on_black(upright)
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise ClipError(f"{self._names[index]}: {cause(error)}") from None
+            with _opened(f"{self._path}/{self._names[index]}") as image:
+                yield index, on_black(_in_8_bits(ImageOps.exif_transpose(image)))
+
+
+class AnimatedWebP:
+    """FFmpeg has no decoder for these. As in a browser, a delay of 10 ms or less counts as 100 ms."""
+
+    def __init__(self, path: str, beat: Callable[[], None]) -> None:
+        self._path, self._beat, delays = path, beat, []
+        check_whole_webp(path, beat)
+        with _opened(path) as image:
+            for frame in ImageSequence.Iterator(image):
+                beat()
+                frame.load()  # which is when its delay becomes known
+                delays.append(frame.info["duration"] if frame.info["duration"] > 10 else 100)
+            if len(delays) < getattr(image, "n_frames", 1):
+                raise ValueError(f"it is damaged after frame {len(delays)}")
+        seconds = np.cumsum([0, *delays]) / 1000
+        self.timeline = Timeline(seconds[:-1], float(seconds[-1]))
+
+    def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+        with _opened(self._path) as image:
+            for index in range(max(indices, default=-1) + 1):
+                self._beat()
+                image.seek(index)
+                image.load()
+                if index in indices:
+                    yield index, on_black(image)

@@ -10,6 +10,8 @@ from av.video.stream import VideoStream
 
 from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.errors import ClipError
+from vqa_pipe.pipeline.video.container import format_name
+from vqa_pipe.pipeline.video.damage import hole
 from vqa_pipe.pipeline.video.sampling import Timeline
 
 _NO_TIME = np.iinfo(np.int64).min
@@ -17,6 +19,9 @@ _PACKET = np.dtype([("pts", "i8"), ("dts", "i8"), ("duration", "i8"), ("key", "?
 # Codecs and containers in which each packet is one frame with its own time, and decoding can start at a key frame.
 _SKIPPABLE_CODECS = frozenset({"h264", "hevc", "av1", "vp8", "vp9", "mjpeg", "prores"})
 _TIMED_FORMATS = frozenset({"mov", "matroska", "mpegts", "flv"})
+_JUMPING_FORMATS = frozenset({"mpegts", "mpeg"})  # a broadcaster's clock is set anew at every splice
+_JUMP_SECONDS = 10  # as in FFmpeg; a shorter gap is a pause
+_ZEROS = bytes(16)
 _PROGRESSIVE = (0, 1)  # FFmpeg's field orders "unknown" and "progressive"
 
 
@@ -27,16 +32,20 @@ class Packets:
     start_seconds: float
     frame_ticks: float  # the usual length of a frame
     decode_times_only: bool  # AVI stores no presentation times
+    clock_may_jump: bool
     skippable: bool  # the forecast can be relied on without decoding everything
 
     @classmethod
     def read(cls, container: InputContainer, stream: VideoStream, beat: Callable[[], None]) -> "Packets":
-        codec, name = stream.codec_context.codec.canonical_name, container.format.name.partition(",")[0]
+        codec, name = stream.codec_context.codec.canonical_name, format_name(container)
+        may_skip = name in _TIMED_FORMATS and codec in _SKIPPABLE_CODECS
 
         def describe(number: int, packet: av.Packet) -> tuple[int, int, int, bool, bool]:
             beat()
             if number >= limits.FRAMES_PER_FILE:
                 raise ClipError(f"it has more than the limit of {limits.FRAMES_PER_FILE:,} frames")
+            if may_skip and memoryview(packet)[:16] == _ZEROS:  # which would go unseen unless it is decoded
+                raise hole(packet.pos or 0)
             pts, dts = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
             return (
                 pts,
@@ -55,10 +64,8 @@ class Packets:
             (container.start_time or 0) / av.time_base,
             1 / float(stream.guessed_rate or stream.average_rate or 25) / tick,
             name == "avi",
-            name in _TIMED_FORMATS
-            and codec in _SKIPPABLE_CODECS
-            and stream.codec_context.field_order in _PROGRESSIVE
-            and _is_regular(rows),
+            name in _JUMPING_FORMATS,
+            may_skip and stream.codec_context.field_order in _PROGRESSIVE and _is_regular(rows),
         )
 
     @property
@@ -73,13 +80,14 @@ class Packets:
         )
 
     def timeline(self, stamps: list[int | None], durations: list[int]) -> Timeline:
-        """From the frames' times in ticks. Where one is missing or the clock jumps back, play goes on at its pace."""
+        """From the frames' times in ticks. Where one is missing or the clock jumps, play goes on at its pace."""
         if self.decode_times_only and len(stamps) == len(self.rows) and _NO_TIME not in self.rows["dts"]:
             stamps = self.rows["dts"].tolist()
         ticks: list[float] = []
         shift, next_tick = 0.0, self.start_seconds / self.tick_seconds
+        longest_pause = _JUMP_SECONDS / self.tick_seconds if self.clock_may_jump else np.inf
         for stamp, duration in zip(stamps, durations, strict=True):
-            if stamp is not None and ticks and stamp + shift < ticks[-1]:
+            if stamp is not None and ticks and not ticks[-1] <= stamp + shift <= next_tick + longest_pause:
                 shift = next_tick - stamp
             ticks.append(next_tick if stamp is None else stamp + shift)
             next_tick = ticks[-1] + (duration if duration > 0 else self.frame_ticks)

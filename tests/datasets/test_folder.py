@@ -7,7 +7,9 @@ import unicodedata
 
 import pytest
 
+from tests.layouts import make_tgif_qa
 from tests.media import write_srt
+from tests.reference import run
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.errors import InputError
@@ -165,15 +167,15 @@ def test_open_answers(tmp_path):
 @pytest.mark.parametrize(
     "table, message",
     [
-        ("video,question\na.mp4,q\n", "not found: answer"),
+        ("video,question\na.mp4,q\n", "no field is `answer`"),
         ("video,question,answer\na.mp4,who, and why,x\n", "line 2: more cells"),
         ('video,question,answer\na.mp4,q,x\na.mp4,"q,x\nb.mp4,q,x\n', "line 3: a quotation mark"),
         ("video,question,answer\na.mp4,,x\n", "line 2: `question` is missing"),
-        ("video,question,answer\na.mp4,q\n", "line 2: `answer` is missing"),
+        ("video,question,answer\na.mp4,q\nb.mp4,q,x\n", "line 2: `answer` is missing"),
         ("video,question,answer,split\na.mp4,q,x,trian\n", "line 2: `split`"),
         ("id,video,question,answer\n1,a.mp4,q,x\n1,b.mp4,q,x\n", "line 3: the id 1 is repeated.*line 2"),
         ("video,question,answer,answer\na.mp4,q,x,y\n", "two columns named `answer`"),
-        ("video,question,answer,option_1,option_2\na.mp4,q,0,x,y\n", "name the options a0"),
+        ("video,question,answer,option_1,option_3\na.mp4,q,0,x,y\n", "no gap"),
         ("video,question,answer,a0,a1,a2\na.mp4,q,0,x,,z\n", "no empty one"),
         ("video,question,answer\n../x.mp4,q,x\n", "outside"),
         ("video,question,answer\n/etc/x.mp4,q,x\n", "outside"),
@@ -225,3 +227,44 @@ def test_a_users_manifest(tmp_path):
         path.write_text(text)
         with pytest.raises(InputError, match=f"mine.toml.*{message}"):
             load_manifest(str(path))
+
+
+def test_whatever_looks_like_an_input_is_read_or_named(tmp_path):
+    read_files = ["a.mp4", "a.srt", "b.mp4", "frames/1.jpg", "frames/2.jpg", "questions.csv"]
+    unread = {
+        ".hidden.mp4": "hidden",
+        "a.de.srt": "another file",
+        "a.jpg": "not in a numbered series",
+        "b.idx": "convert",
+        "b.sub": "pictures",
+        "c.mp4.part": "not finished",
+        "d.wtv": "convert",
+        "frames/thumb1.jpg": "not in a numbered series",
+        "labels/train.parquet": "--questions",
+        "lost.vtt": "named for no video",
+        "questions.xlsx": "--questions",
+    }
+    touch(tmp_path, *read_files, *unread, "a.info.json", "notes.txt", "._a.mp4")
+    (tmp_path / "questions.csv").write_text("video,question,answer\na,q,x\n")
+    found = read(tmp_path, sampling="midpoints").passed_over
+    assert found.keys() == unread.keys()
+    assert all(reason in found[file] for file, reason in unread.items()), found
+    assert "--sampling midpoints" in read(tmp_path).passed_over["a.srt"]
+
+
+def test_the_summary_names_a_few_and_json_lists_all(tmp_path):
+    touch(tmp_path, "a.mp4", *(f"{number}.mp4.part" for number in range(20)))
+    _, result, messages = run(
+        "extract", dataset="folder", root=tmp_path, out=tmp_path / "s", dry_run=True, frames_fps=3
+    )
+    assert (len(result["passed_over"]), messages.count("not read: "), "12 more" in messages) == (20, 8, True)
+    assert "--frames-fps does nothing" in messages
+
+
+def test_a_published_layout_names_what_it_does_not_read(tmp_path):
+    make_tgif_qa(tmp_path)
+    touch(tmp_path, "gifs/spare.gif", "dataset/Total_action_question.csv")
+    assert list(scan(tmp_path, load_manifest("tgif-qa")).passed_over) == [
+        "dataset/Total_action_question.csv",
+        "gifs/spare.gif",
+    ]

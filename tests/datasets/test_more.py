@@ -7,6 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from tests.layouts import make_movieqa
 from tests.media import make_gif, write_srt
 from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.datasets import scan
@@ -101,7 +102,7 @@ def test_from_annotations_to_predictions(tmp_path, request, tiny, name, source):
     assert (result["split"], result["missing"]) == ("val" if name == "tvqa" else "test", 0)
     tests = [question for question in open_store(tmp_path / "s").questions() if question.split == "test"]
     assert len(tests) == (NAMES[name] if source == "real" else 4)
-    own = name if name in ("nextqa", "activitynet-qa") else "jsonl"
+    own = name if name in ("nextqa", "activitynet-qa", "tvqa") else "jsonl"
     with open(predict(tmp_path / "run", format=own)["out"]) as file:
         written = list(map(json.loads, file)) if own == "jsonl" else json.load(file)
     assert len(written) == len(tests)
@@ -113,7 +114,14 @@ def test_from_annotations_to_predictions(tmp_path, request, tiny, name, source):
             abs(result["by_type"]["C"]["accuracy"] * len(causal) - sum(causal)) < result["by_type"]["C"]["ties"] + 1e-6
         )
         assert "TP" not in result["by_type"]
+    elif name == "tvqa":
+        assert written.keys() == {question.id for question in tests} and set(written.values()) <= set(range(5))
     elif name == "activitynet-qa":
+        labels = json.loads((root / "test_a.json").read_text())
+        given = {each["question_id"]: each["answer"] for each in written}
+        if free := [given[each["question_id"]] == each["answer"] for each in labels if each["type"] >= 3]:
+            assert result["by_type"]["free"]["accuracy"] == pytest.approx(sum(free) / len(free))
+        assert free or source != "real"
         truth = {each["question_id"]: each["answer"] for each in json.loads((root / "test_a.json").read_text())}
         assert result["accuracy"] == pytest.approx(
             sum(truth[each["question_id"]] == each["answer"] for each in written) / len(written)
@@ -146,3 +154,28 @@ def test_answers_are_joined_by_id_and_videos_by_name(tmp_path):
     (tmp_path / "val_a.json").write_text("[]")
     with pytest.raises(InputError, match=r"val_q.json, record 1: val_a.json has no answer"):
         scan(tmp_path, load_manifest("activitynet-qa"))
+
+
+def test_tvqa_as_its_archives_unpack_and_with_a_stray_byte(tmp_path, tiny):
+    made_up("tvqa", tmp_path)
+    add_stand_ins("tvqa", tmp_path)
+    (tmp_path / "tvqa_qa_release").mkdir()
+    for table in tmp_path.glob("*.jsonl"):
+        shutil.move(table, tmp_path / "tvqa_qa_release")
+    (tmp_path / "frames").rename(tmp_path / "frames_hq")
+    (tmp_path / "subtitles").rename(tmp_path / "tvqa_subtitles")
+    (tmp_path / "tvqa_subtitles/met_s01_1.srt").write_bytes(b"00:00,000 --> 00:01,000\ncaf\xe9 \x81au lait\n")
+    result = extract("tvqa", root=tmp_path, out=tmp_path / "s", word_vectors="none", **tiny)
+    assert (result.failed, result.passed_over) == ([], [])
+    assert open_store(tmp_path / "s").clip("met_s01_1").captions == ["café au lait"]
+
+
+@pytest.mark.parametrize("byte", [0x81, 0x8D, 0x92, 0x9D, 0xE8, 0xFF])
+def test_no_stray_byte_fails_a_film(tmp_path, byte):
+    make_movieqa(tmp_path)
+    subtitles = tmp_path / "story/subtt/tt1.srt"
+    subtitles.write_bytes(subtitles.read_bytes().replace(b"before", b"before" + bytes([byte])))
+    assert [clip.captions for clip in scan(tmp_path, load_manifest("movieqa")).clips] == [
+        ("starts early", "ends late"),
+        ("second clip",),
+    ]

@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from collections import Counter
@@ -5,11 +6,14 @@ from collections import Counter
 import pytest
 
 from tests.media import make_video, run_ffmpeg, write_srt
-from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline import extract, limits, open_store
+from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.captions import read_cues
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.records import Cue
 from vqa_pipe.pipeline.text.encoding import read_text_file
+from vqa_pipe.pipeline.text.subtitle_formats import read_subtitles
 from vqa_pipe.pipeline.text.subtitles import parse_subtitles, strip_markup
 from vqa_pipe.pipeline.text.tracks import read_track
 
@@ -202,8 +206,122 @@ def test_tracks_inside_a_video(tmp_path, name, codec):
     )
     tags = "-map 0 -map 1 -map 2 -metadata:s:s:0 language=eng -metadata:s:s:1 language=swe -c:v copy".split()
     run_ffmpeg("-i", video, "-i", english, "-i", swedish, *tags, "-c:s", codec, f"file:{tmp_path / name}")
-    assert cues(read_track(tmp_path / name, "en")) == [(0.5, 1, "Hello")]
-    assert cues(read_track(tmp_path / name, "swe")) == [(1, 1.5, "Hallå")]
+    assert read_track(tmp_path / name, "en").cues == [Cue(0.5, 1, "Hello")]
+    assert read_track(tmp_path / name, "swe").cues == [Cue(1, 1.5, "Hallå")]
     assert read_track(video, None) is None
     with pytest.raises(InputError, match="--subtitle-language"):
         read_track(tmp_path / name, None)
+
+
+def test_a_track_is_read_once_and_needs_no_program(tmp_path, tiny, monkeypatch):
+    video, text = make_video(tmp_path / "plain.mp4"), write_srt(tmp_path / "en.srt", [(0.5, 1, "a, b\nc")])
+    (tmp_path / "v").mkdir()
+    run_ffmpeg("-i", video, "-i", text, "-c", "copy", "-output_ts_offset", 5, tmp_path / "v/a.mkv")
+    monkeypatch.setenv("PATH", "")
+    options = {"root": tmp_path / "v", "out": tmp_path / "s", "sampling": "midpoints"} | tiny
+    extract("folder", **options)
+    clip = open_store(tmp_path / "s").clip("a.mkv")
+    assert (clip.captions, clip.frame_indices.tolist()) == (["a, b c"], [7])
+    with monkeypatch.context() as patch:
+        patch.setattr("av.open", None)
+        assert extract("folder", **options).reused == 1
+    write_srt(text, [(0.5, 1, "other words")])
+    run_ffmpeg("-i", video, "-i", text, "-c", "copy", tmp_path / "v/a.mkv")
+    extract("folder", **options)
+    assert open_store(tmp_path / "s").clip("a.mkv").captions == ["other words"]
+
+
+TTML = '<?xml version="1.0"?>\n<tt xmlns="http://www.w3.org/ns/ttml"><body><div>{}</div></body></tt>'
+OTHER_FORMATS = {
+    "a.sbv": "0:00:01.000,0:00:02.500\nthe kettle\nboils\n\n0:00:03.000,0:00:04.000\ntea, then\n",
+    "a.en.ttml": TTML.format(
+        '<p begin="1s" dur="1500ms">the <span>kettle</span><br/>boils</p>'
+        '<p begin="00:00:03.000" end="00:00:04.000">tea, then</p>'
+    ),
+    "a.sub": "{10}{25}{y:i}the kettle|boils\n{30}{40}tea, then\n",
+    "a.fr.sub": "{1}{1}20.000\n{20}{50}the kettle|boils\n{60}{80}tea, then\n",
+    "a.json": json.dumps(
+        {
+            "text": "",
+            "segments": [
+                {"start": 1, "end": 2.5, "text": " the kettle boils"},
+                {"start": 3, "end": 4, "text": "tea, then"},
+            ],
+        }
+    ),
+    "a.en-Qx7Lm2Rt9_p.vtt": "WEBVTT\n\n00:01.000 --> 00:02.500\nthe kettle boils\n\n"
+    "00:03.000 --> 00:04.000\ntea, then\n",
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+@pytest.mark.parametrize("encoding, line_end", [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_other_formats_and_names(tmp_path, name, encoding, line_end):
+    make_video(tmp_path / "a.mp4", rate=10)
+    (tmp_path / "a.info.json").write_text('{"title": "not subtitles"}')
+    (tmp_path / name).write_text(OTHER_FORMATS[name], encoding, newline=line_end)
+    dataset = scan(tmp_path, load_manifest("folder", sampling="midpoints"))
+    assert dataset.clips[0].cues == (Cue(1, 2.5, "the kettle boils"), Cue(3, 4, "tea, then"))
+    assert (dataset.passed_over, dataset.notes) == ({}, {})
+
+
+def test_what_a_library_cannot_read_is_named():
+    for text in (TTML.format('<p begin="10t" end="20t">x</p>'), TTML.format('<div><p end="1s">x</p></div>'), "{1}{9}x"):
+        with pytest.raises(InputError, match="convert it to SubRip"):
+            read_subtitles(text, "a", lambda: None)
+    found = read_subtitles("{10}{20}x\n{30}{}y", "a", lambda: 10)
+    assert (len(found.cues), len(found.unreadable)) == (1, 1)
+
+
+def test_joined_segments_and_headers_alone():
+    head = "WEBVTT\nX-TIMESTAMP-MAP=MPEGTS:0,LOCAL:00:00:00.000\n\n"
+    one, two, three = (f"00:0{t}.000 --> 00:0{t + 2}.000\n{text}\n" for t, text in ((1, "a"), (3, "b"), (5, "b")))
+    assert cues(f"{head}{one}\n{two}\n{head}\ufeff{head}{two}{head}{three}") == [(1, 3, "a"), (3, 5, "b"), (5, 7, "b")]
+    assert (
+        cues(head)
+        == cues("WEBVTT\nKind: captions\nLanguage: en\n")
+        == cues("[Script Info]\nTitle: x\n[Events]\n")
+        == []
+    )
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_roll_up_captions_of_any_height(tmp_path, rows):
+    lines = ["one", "two", "three", "no", "four", "no", "five"]
+    shown = [(n, n + 0.999, "\n".join(lines[max(0, n - rows + 1) : n + 1])) for n in range(len(lines))]
+    assert [text for _, _, text in cues(write_srt(tmp_path / "a.srt", shown).read_text())] == lines
+
+
+@pytest.mark.parametrize("mark", ["<u>{}</u>", '<font color="#00ff00">{}</font>', "<b>{}</b>"])
+def test_a_sentence_whose_words_light_up_is_one_cue(tmp_path, mark):
+    words = ["the", "kettle", "boils"]
+    shown = [(n, n + 1, " ".join(mark.format(w) if k == n else w for k, w in enumerate(words))) for n in range(4)]
+    repeated = [(n, n + 1, mark.format("No!")) for n in (4, 5)]
+    assert cues(write_srt(tmp_path / "a.srt", shown + repeated).read_text()) == [
+        (0, 4, "the kettle boils"),
+        (4, 5, "No!"),
+        (5, 6, "No!"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "encoding, line",
+    [
+        ("cp1252", "très"),
+        ("cp1252", "Señor"),
+        ("cp1252", "£5"),
+        ("cp1250", "Dvořák"),
+        ("cp1250", "Łódź"),
+        ("cp1251", "да"),
+    ],
+)
+@pytest.mark.parametrize("english_lines", [0, 200])
+def test_a_few_accented_letters_are_read_rightly_or_asked_about(tmp_path, encoding, line, english_lines):
+    path = write_srt(tmp_path / "a.srt", [(0, 1, line), *[(1, 2, "I think that we should go home.")] * english_lines])
+    assert read_cues(path, load_manifest("folder", subtitle_encoding=encoding), Counter())[0].text == line  # as UTF-8
+    path.write_bytes(path.read_text().encode(encoding))
+    try:
+        assert read_cues(path, load_manifest("folder"), Counter())[0].text == line
+    except InputError as error:
+        assert re.search("could be .* or .*--subtitle-encoding", str(error))
+    assert read_cues(path, load_manifest("folder", subtitle_encoding=encoding), Counter())[0].text == line

@@ -115,3 +115,54 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "FRAMES_PER_FILE", 7)
     with pytest.raises(ClipError, match="limit of 7 frames"):
         fetch(tmp_path / "a.gif")
+
+
+H264 = "-pix_fmt yuv420p -g 10"
+CONTAINERS = {
+    "a.mkv": H264,
+    "a.webm": "-c:v libvpx -g 10 -deadline realtime",
+    "a.avi": "-c:v mjpeg",
+    "fragments.mp4": f"{H264} -movflags frag_keyframe+empty_moov",
+    "index_first.mp4": f"{H264} -movflags faststart",
+    "a.gif": "",
+    "a.flv": f"-c:v libx264 {H264}",
+    "a.ogv": "-c:v libtheora -q:v 8",
+    "a.wmv": "-q:v 1",
+    "a.ivf": "-c:v libvpx -deadline realtime",
+    "a.png": "-f apng",
+    "a.webp": "-c:v libwebp_anim",
+    "a.mxf": "-r 25",
+    "a.ts": f"-c:v libx264 {H264}",
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_half_downloaded_file_is_never_stored_as_whole(tmp_path, name):
+    path = make_video(tmp_path / name, seconds=8, size="160x120", args=CONTAINERS[name])
+    data = path.read_bytes()
+    assert fetch(path, 1).times[0] == pytest.approx(4, abs=0.1)
+    for seed in range(6):
+        draw = random.Random(seed)
+        at, hole = draw.randrange(len(data) // 5, len(data) * 3 // 5), len(data) // draw.randint(4, 8)
+        damaged = [data[:at].ljust(len(data), b"\0"), data[:at] + bytes(hole) + data[at + hole :]]
+        for variant in damaged + [data[:at]] * (name != "a.ts"):  # which states no length
+            path.write_bytes(variant)
+            with pytest.raises(ClipError, match=name):
+                fetch(path, 1)
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.flv", "a.avi", "a.wmv", "a.ogv", "fragments.mp4"])
+def test_live_recordings_silence_and_long_pauses_are_not_damage(tmp_path, name):
+    """Written to a pipe, a file states no size. Silent PCM is a run of zeros."""
+    video = make_video(tmp_path / "v.mkv", seconds=30, filters=["select='lt(t,1)+gt(t,29.45)'"], args="-fps_mode vfr")
+    muxer = {"mkv": "matroska", "wmv": "asf", "ogv": "ogg"}.get(kind := name.partition(".")[2], kind)
+    sound = "-c:a pcm_s16le" if kind in ("mkv", "flv", "avi", "wmv") else "-c:a flac -strict -2"
+    arguments = [
+        "-i",
+        video,
+        *f"-f lavfi -i anullsrc=r=44100:d=33 {CONTAINERS[name]} {sound} -fps_mode vfr -f {muxer}".split(),
+    ]
+    run_ffmpeg(*arguments, tmp_path / name)
+    (tmp_path / f"live_{name}").write_bytes(run_ffmpeg(*arguments, "-").stdout)
+    for path in (tmp_path / name, tmp_path / f"live_{name}"):
+        assert fetch(path, 15).frame_indices == tuple(range(15))

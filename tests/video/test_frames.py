@@ -247,7 +247,8 @@ def test_a_folder_of_images_plays_in_number_order(tmp_path):
     assert fetch(tmp_path / "clip", 2)[0].times == (None, None)
     with pytest.raises(ClipError, match="--frames-fps"):
         fetch(tmp_path / "clip", cues=[(0, 1, "a")])
-    Image.new("L", (8, 8)).save(tmp_path / "clip" / "other1.png")
+    for number in (1, 2):
+        Image.new("L", (8, 8)).save(tmp_path / "clip" / f"other{number}.png")
     with pytest.raises(ClipError, match="more than one series"):
         fetch(tmp_path / "clip", 2)
 
