@@ -7,7 +7,9 @@ from tests.media import make_gif
 from vqa_pipe.pipeline import extract
 
 # `make check` leaves these out, since they start many processes, train at length or run real weights.
-SLOW_FILES = "cluster/ faults learning modern pages fuzz package datasets/test_more test_features".split()
+SLOW_FILES = (
+    "cluster/ faults learning modern pages fuzz package test_more test_features test_runs devices exchange".split()
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from vqa_pipe.pipeline.datasets.choices import LETTERED
+from vqa_pipe.pipeline.datasets.choices import split_label
 from vqa_pipe.pipeline.datasets.manifest import Answers
 from vqa_pipe.pipeline.datasets.tables import Row, as_integer
 
@@ -23,11 +23,8 @@ def _index(choice: Choice, first: int) -> int | None:
 
 def _letter(choice: Choice) -> int | None:
     """Any text after the letter must be that option's."""
-    if (match := LETTERED.fullmatch(choice.answer)) and (index := ord(match[1].lower()) - ord("a")) < len(
-        choice.options
-    ):
-        return index if _loosely(match[2]) in ("", _loosely(choice.options[index])) else None
-    return None
+    index, text = split_label(choice.answer) or (len(choice.options), "")
+    return index if index < len(choice.options) and _loosely(text) in ("", _loosely(choice.options[index])) else None
 
 
 def _text(choice: Choice) -> int | None:

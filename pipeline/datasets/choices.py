@@ -12,7 +12,12 @@ from string import ascii_lowercase
 from vqa_pipe.pipeline.datasets.columns import Columns
 from vqa_pipe.pipeline.datasets.tables import Row, as_integer, column_name
 
-LETTERED = re.compile(r"\(?([A-Za-z])(?:[).:]\s*|$)(.*)", re.DOTALL)  # `B`, `(b)`, `B.` or `B. green`
+_LABEL = re.compile(
+    r"(?:\(?([a-z])|(?:option|choice|caption|sentence) ([a-z1-9]))(?:[).:]\s*|$)(.*)",
+    re.ASCII | re.DOTALL | re.IGNORECASE,
+)
+_LETTER_ANSWER = re.compile(r"\(?[A-E](?:\)|\.(?: .*)?)?")
+_OPTIONS_IN_TEXT = re.compile(r"\bA[.):] .*\bB[.):] ")
 _TEXT_KEYS = ("choice", "text", "option", "answer", "content", "value")
 _LIKE_AN_OPTION = re.compile(
     r"(?:option|choice|candidate|distractor|alternative|wrong_answer)s?(?:_?[0-9]+|_?[a-j])?|a_?[0-9]+"
@@ -33,23 +38,30 @@ def question_and_options(row: Row, columns: Columns) -> tuple[str, tuple[str, ..
     text, written = row.text(question), row.cells[question]
     if not options and type(written) is str and "\n" in written:
         lines = [line for line in map(str.strip, written.split("\n")) if line]
-        first = max((n for n, line in enumerate(lines) if n and _without_letter(line, 0)), default=len(lines))
-        if len(lines) - first > 1 and all(map(_without_letter, lines[first:], range(len(lines)))):
+        first = max((n for n, line in enumerate(lines) if n and _without_label(line, 0)), default=len(lines))
+        if len(lines) - first > 1 and all(map(_without_label, lines[first:], range(len(lines)))):
             options = [row.as_text(question, line) for line in lines[first:]]
             text = re.sub(r"(?i) (?:options|choices):$", "", row.as_text(question, " ".join(lines[:first])))
     if "" in options or len(options) == 1:
         raise row.error("a question with options needs two or more, with no empty one between them")
-    if options and _without_letter(options[0], 0):
-        bare = list(map(_without_letter, options, range(len(options))))
+    if options and _without_label(options[0], 0):
+        bare = list(map(_without_label, options, range(len(options))))
         options = bare if all(bare) else options
     return text, tuple(options)
 
 
-def _without_letter(option: str, place: int) -> str:
-    """The text after the letter of this place; empty if the option does not start with that letter."""
-    match = LETTERED.fullmatch(option)
+def split_label(text: str) -> tuple[int, str] | None:
+    """The place from 0 that `B`, `(b)`, `B. green` or `Option 2: green` names, and the text after the label."""
+    if not (match := _LABEL.fullmatch(text)):
+        return None
+    label = (match[1] or match[2]).lower()
+    return int(label) - 1 if label.isdigit() else ascii_lowercase.index(label), match[3]
+
+
+def _without_label(option: str, place: int) -> str:
+    """Empty if the option does not start with the label of this place."""
     is_abbreviation = option[1:2] == "." and option[3:4] == "." and option[2:3].isalpha()  # as in A.M.
-    return match[2] if match and ascii_lowercase.index(match[1].lower()) == place and not is_abbreviation else ""
+    return found[1] if (found := split_label(option)) and found[0] == place and not is_abbreviation else ""
 
 
 def _listed(row: Row, name: str) -> list[str]:
@@ -102,8 +114,13 @@ def check_none_unread(rows: Sequence[Row], open_rows: Sequence[Row], columns: Co
     for names in families.values():
         if judged and all(_could_be_options(_values(row, names), answer) for row, answer in judged):
             raise judged[0][0].error(f"`{names[0]}` could hold options, but is not read as such: {mend}")
-    if len(judged) > 1 and all(re.fullmatch(r"\(?[A-E](?:\)|\.(?: .*)?)?", answer) for _, answer in judged):
-        raise judged[0][0].error(f"the answers are letters, but no options were found: {mend}")
+    answer_column = columns.roles.get("answer", "")
+    lettered = [row for row in open_rows if _LETTER_ANSWER.fullmatch(str(row.cells.get(answer_column)).strip())]
+    for row in lettered:
+        if len(lettered) == len(open_rows) > 1 or _OPTIONS_IN_TEXT.search(row.text(columns.roles["question"])):
+            raise row.error(
+                f"the answer is a letter, but no options were found: end the question with a line for each, {mend}"
+            )
 
 
 def _values(row: Row, names: list[str]) -> list[object]:
@@ -119,5 +136,5 @@ def _could_be_options(values: list[object], answer: str) -> bool:
         return False
     words = all(isinstance(text, str) and not re.fullmatch(r"[-+.\d]+", text) for text in texts)
     number = as_integer(answer)
-    is_place = not answer or bool(LETTERED.fullmatch(answer)) or (number is not None and 0 <= number <= len(texts))
+    is_place = not answer or bool(split_label(answer)) or (number is not None and 0 <= number <= len(texts))
     return answer.casefold() in {str(text).casefold() for text in texts} or (words and is_place)

@@ -28,7 +28,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _LIKE_AN_ANSWER = re.compile(r"answer|correct|label|solution|truth|target|^ans$|^a$|^gt")
-_TIME = re.compile(r"(?:(?:([0-9]{1,4}):)?([0-9]{1,4}):)?([0-9]{1,9}(?:[.,][0-9]*)?(?:e-[0-9]+)?) ?s?")
+_TIME = re.compile(r"(?:(?:([0-9]{1,4}):)?([0-9]{1,4}):)?([0-9]{1,9}(?:[.,][0-9]*)?(?:[eE][-+]?0?[0-9])?) ?s?")
 
 
 def find_questions(root: Path, manifest: Manifest) -> list[Path]:
@@ -219,7 +219,7 @@ def _span(row: Row, roles: dict[Any, str]) -> tuple[float | None, float | None]:
 
 def _seconds(row: Row, name: str) -> float | None:
     text = row.text(name, required=False)
-    if text.lower() in ("", "nan"):
+    if text.lower() in ("", "nan", "n/a", "na", "none", "null"):
         return None
     if not (match := _TIME.fullmatch(text)):
         raise row.error(f"`{name}` is {text[:40]!r}, but must be seconds or h:mm:ss")
@@ -228,7 +228,8 @@ def _seconds(row: Row, name: str) -> float | None:
 
 def _fields(row: Row, names: list[str]) -> dict[str, Any]:
     """As JSON holds them, which is how they come back from the store."""
-    fields = {name: value for name in names if (value := row.cells.get(name)) not in (None, "")}
+    cells = ((name, row.cells.get(name)) for name in names)
+    fields = {name: value.strip() if type(value) is str else value for name, value in cells if value not in (None, "")}
     try:
         return msgspec.json.decode(msgspec.json.encode(fields))
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -34,9 +34,12 @@ def passed_over(root: Path, manifest: Manifest, dataset: Dataset, read: Collecti
     used = sources | {os.path.relpath(path, root) for path in read}
     failed = {clip.id for clip in dataset.clips if clip.problem and not clip.sources}
     is_folder, with_captions = manifest.reader == "folder", manifest.sampling == "midpoints"
-    for folder, names in walk(root, ".", hidden_files=True):
+    unreadable: list[str] = []
+    for folder, names in walk(root, ".", hidden_files=True, unreadable=unreadable):
         if os.path.basename(folder) in failed:
             continue  # it is named as a failed clip
+        if "best.safetensors" in names or "ensemble.json" in names:
+            names = [name for name in names if suffix(name) not in TABLE_SUFFIXES]  # a run's own
         prefix, pictures = "" if folder == "." else f"{folder}/", []
         frames = set(videos_and_frames(root / folder, names)[1] if folder in sources else ())
         for name in names:
@@ -59,3 +62,4 @@ def passed_over(root: Path, manifest: Manifest, dataset: Dataset, read: Collecti
         if pictures:
             more = f", nor are {len(pictures) - 1:,} more pictures beside it" if len(pictures) > 1 else ""
             yield pictures[0], _NOT_IN_A_SERIES + more
+    yield from ((folder, "the folder cannot be read") for folder in unreadable)

@@ -47,7 +47,9 @@ class Row:
 
     def text(self, name: str, required: bool = True) -> str:
         """A cell on one line. Words such as `null` and `007` stay as they are."""
-        text = self.as_text(name, self.cells.get(name))
+        text = self.cells.get(name)
+        is_plain = type(text) is str and len(text) <= limits.SENTENCE_CHARACTERS and text.isprintable()
+        text = " ".join(text.split()) if is_plain else self.as_text(name, text)  # type: ignore[union-attr]
         if required and not text:
             raise self.error(f"`{name}` is missing or empty")
         return text
@@ -158,13 +160,16 @@ def rows_below(
     """The rows that are neither empty nor the header again. `mend` is for one that is too wide."""
     # An unnamed first column is a data frame's index; an unnamed last one comes from a separator at the line's end.
     width = max(index for index, name in enumerate(header) if name) + 1
-    last = width - 1
+    last, initial = width - 1, header[width - 1][0]
     for number, cells in rows:
         row = Row(path, unit, number, dict(zip(header, cells, strict=False)))
         if len(cells) > width and "".join(cells[width:]).strip():
             raise row.error(f"more cells than the header's {width}: {mend}")
         is_header = (
-            len(cells) > last and column_name(cells[last][:100]) == header[last] and _names(cells) == _names(header)
+            len(cells) > last
+            and cells[last].lstrip()[:1].lower() == initial
+            and column_name(cells[last][:100]) == header[last]
+            and _names(cells) == _names(header)
         )
         if not is_header and "".join(cells).strip():
             yield row

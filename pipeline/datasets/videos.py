@@ -21,29 +21,39 @@ SUBTITLE_SUFFIXES = (
     ".sub",
     ".json",
 )  # in order of preference
+_LITTER = ("__MACOSX", "lost+found")
 
 
 def walk(
-    top: Path, folder: str, ancestors: frozenset[tuple[int, int]] = frozenset(), hidden_files: bool = False
+    top: Path,
+    folder: str,
+    *,
+    hidden_files: bool = False,
+    unreadable: list[str] | None = None,
+    ancestors: frozenset[tuple[int, int]] = frozenset(),
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with the names of its files. Links are followed, except in a loop; litter and stores are not."""
+    """Each folder with the names of its files. Links are followed, except in a loop; litter and stores are not.
+
+    A folder that cannot be listed is an error, unless there is a list of `unreadable` ones to add it to.
+    """
     status = os.stat(top / folder)
     if (status.st_dev, status.st_ino) in ancestors:
         return
+    if unreadable is not None and not os.access(top / folder, os.R_OK | os.X_OK):
+        unreadable.append(folder)
+        return
     with os.scandir(top / folder) as listing:
-        entries = [
-            entry
-            for entry in listing
-            if (entry.name[0] != "." or (hidden_files and entry.name[1] != "_" and entry.is_file()))
-            and entry.name not in ("__MACOSX", "lost+found")
-        ]
+        entries = [entry for entry in listing if entry.name not in _LITTER and not entry.name.startswith("._")]
     folders = {entry.name for entry in entries if (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())}
-    names = sorted(entry.name for entry in entries if entry.name not in folders)
+    names = sorted(
+        entry.name for entry in entries if entry.name not in folders and (hidden_files or entry.name[0] != ".")
+    )
     if "zarr.json" in names:
         return
     yield folder, names
-    for name in sorted(folders):
-        yield from walk(top, under(folder, name), ancestors | {(status.st_dev, status.st_ino)}, hidden_files)
+    ancestors |= {(status.st_dev, status.st_ino)}
+    for name in sorted(name for name in folders if name[0] != "."):
+        yield from walk(top, under(folder, name), hidden_files=hidden_files, unreadable=unreadable, ancestors=ancestors)
 
 
 def clips_by_stem(root: Path, folder: str, stems: Mapping[str, Sequence[str]]) -> list[Clip]:

@@ -254,7 +254,7 @@ def test_egoschemas_questions_alone_and_with_their_answers(tmp_path):
 def test_options_and_answers_written_in_any_way_read_the_same(tmp_path):
     for seed in range(60):
         draw = random.Random(seed)
-        mark = draw.choice(["{}. {}", "({}) {}", "{}) {}", "{}: {}"])
+        mark = draw.choice(["{}. {}", "({}) {}", "{}) {}", "{}: {}", "Caption {}: {}"])
         letters = draw.choice(["ABCD", "abcd"])
         marked = [mark.format(*pair) for pair in zip(letters, OPTIONS, strict=True)]
         texts = draw.choice([OPTIONS, marked])
@@ -313,7 +313,7 @@ def test_fields_that_could_be_options_stop_the_command(tmp_path, fields, columns
 @pytest.mark.parametrize(
     "fields, message",
     [
-        ({"question": "Which? A. red B. green", "answer": "B"}, "letters, but no options"),
+        ({"question": "Which? A. red B. green", "answer": "B"}, "a letter, but no options"),
         ({"options": OPTIONS, "solution": "B"}, "--columns answer=solution"),
         ({"options": OPTIONS, "answer": "B. red"}, "is not an index"),
         ({"options": OPTIONS, "answer": "E"}, "is not an index"),
@@ -362,3 +362,9 @@ def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, suffix, limit):
     monkeypatch.setattr(f"vqa_pipe.pipeline.limits.{limit}", 5)
     with pytest.raises(InputError, match="past the limit"):
         load(tmp_path, {f"questions{suffix}": [{"video": "007", "question": "Who?", "answer": "x"}] * 6})
+
+
+def test_one_question_whose_options_were_missed_does_not_become_a_word(tmp_path):
+    texts = [WITH_LINES, f"{WITH_LINES}\nAnswer with a letter.", "Which vitamin?"]
+    with pytest.raises(InputError, match="record 2: the answer is a letter"):
+        load(tmp_path, {"questions.json": [{"video": "007", "question": text, "answer": "B"} for text in texts]})
