@@ -84,6 +84,7 @@ class Dataset(Struct):
     questions: list[Question] = []
     notes: Counter[str] = field(default_factory=Counter)  # what was left out or assumed, and how often
     split_by_us: set[str] = set()  # the ids of the questions whose split the tables do not give
+    test_is_fixed: bool = False  # those are only divided into train and val, and never join the test questions
     videos: str | None = None  # the folder of its videos, if that is not the manifest's
     tables: list[str] = []  # how each file of questions was understood
     passed_over: dict[str, str] = {}  # the reason for each file under the root that was not read

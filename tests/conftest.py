@@ -7,9 +7,10 @@ from tests.media import make_gif
 from vqa_pipe.pipeline import extract
 
 # `make check` leaves these out, since they start many processes, train at length or run real weights.
-SLOW_FILES = (
-    "cluster/ faults learning modern pages fuzz package test_more test_features test_runs devices exchange".split()
-)
+SLOW_FILES = [
+    *"cluster/ test_faults test_mirror test_exchange test_more test_frames test_fuzz test_package".split(),
+    *"test_features test_modern test_devices test_learning test_runs test_evaluation test_pages".split(),
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 
 from vqa_pipe.pipeline.datasets.manifest import Role
-from vqa_pipe.pipeline.datasets.question_files import GROUP, KEY
+from vqa_pipe.pipeline.datasets.question_files import GROUP, KEY, OWN_KEY
 from vqa_pipe.pipeline.datasets.tables import Row, column_name
 
 # Where a table has several, the first is meant: Video-MME names its files by `videoID`, and not by `video_id`.
 _USUAL_NAMES: dict[Role, str] = {
     "video": "video video_path video_file video_name videoid video_id video_idx vid_name vid q_uid clip clip_id "
-    f"filename file_name {KEY}",
+    f"filename file_name {KEY} {OWN_KEY}",
     "question": "question q question_text query",
     "answer": "answer correct_answer correct_choice correct_option answer_id answer_idx answer_index correct_idx "
     "correct_index gt_answer ground_truth gt label",
     "options": "options candidates choices option answer_choices answer_options",
-    "id": "id question_id qid q_uid question_idx uid",
+    "id": f"id question_id qid q_uid question_idx uid {OWN_KEY}",
     "type": f"type question_type task_type question_category category dim area {GROUP}",
     "task": "task",
     "split": "split",
@@ -46,9 +46,9 @@ class Columns:
             taken = {column_name(name) for other, name in given.items() if other != role}
             if name := next((name for name in names_for(role, given) if name in names and name not in taken), None):
                 roles[role] = name
-        if KEY in names and KEY not in roles.values():  # the questions name their videos, so the key is something else
-            roles.setdefault("id", KEY)
         free = [name for name in names if name and name not in roles.values()]
+        if roles.get("answer") == "answer" and "options" not in given:  # answer1 and answer2 may be other right answers
+            free = [name for name in free if not name.startswith("answer")]
         options = _option_columns(free, given.get("options"), first) if "options" not in roles or "a0" in names else []
         if options:
             roles.pop("options", None)
@@ -60,7 +60,7 @@ class Columns:
                 raise first.error(
                     f"no field is `{needed}`: name it with --columns {needed}=NAME, from {_listed(names)}"
                 )
-        used = {*roles.values(), *options, "", KEY, GROUP}
+        used = {*roles.values(), *options, ""}
         return cls(roles, options, [name for name in names if name not in used])
 
 

@@ -12,17 +12,34 @@ from vqa_pipe.pipeline import limits
 from vqa_pipe.pipeline.datasets import tables
 from vqa_pipe.pipeline.datasets.tables import MissingColumns, Row, check_size, column_name, record
 from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.records import Split
 from vqa_pipe.pipeline.text.encoding import note_read
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx", ".parquet")
-KEY, GROUP = "(key)", "(group)"  # stand for the keys of the mappings that a nested question lies in
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# The fields that stand for the keys of the mappings around a question: the outermost, an inner one, and its own.
+KEY, GROUP, OWN_KEY = "(key)", "(group)", "(own-key)"
 _MOST_NESTING = 4
 _WRAPPERS = {"questions", "data", "annotations", "items", "qa", "qas", "mc_question"}  # keys that say nothing
 
 
 class Table(NamedTuple):
-    name: str  # the file's or the sheet's, which may name a split
+    path: Path
     rows: list[Row]
+    sheet: str | None = None  # only in a workbook of several
+
+    @property
+    def name(self) -> str:
+        """It may be that of a split."""
+        return self.sheet or self.path.stem
+
+    @property
+    def title(self) -> str:
+        return f"{self.path.name}, sheet {self.sheet}" if self.sheet else self.path.name
 
 
 def read_tables(path: Path, videos: Sequence[str], questions: Sequence[str], encodings: Sequence[str]) -> list[Table]:
@@ -38,7 +55,7 @@ def read_tables(path: Path, videos: Sequence[str], questions: Sequence[str], enc
         case _:
             rows = list(islice(tables.read_table(path, (videos, questions), encodings), limits.TABLE_ROWS + 1))
     check_size(path, 0, len(rows))
-    return [Table(path.stem, rows)]
+    return [Table(path, rows)]
 
 
 @contextmanager
@@ -53,10 +70,10 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def _workbook(path: Path, required: tables.Required) -> list[Table]:
-    """Every sheet that has the header."""
+    """A table for each sheet. One that lacks the header has no rows."""
     import openpyxl
 
-    found, problems = [], []
+    found, problems = list[Table](), []
     with _reading(path, "Excel"):
         with zipfile.ZipFile(path) as archive:
             check_size(path, sum(member.file_size for member in archive.infolist()))
@@ -70,13 +87,15 @@ def _workbook(path: Path, required: tables.Required) -> list[Table]:
                     *_, header = tables.find_header(path, first_rows, required)
                 except MissingColumns as error:
                     problems.append(error)
+                    found.append(Table(path, [], sheet.title))
                     continue
                 below = tables.rows_below(path, f"sheet {sheet.title}, row", header, rows, "give every column a name")
-                found.append(Table(sheet.title, list(below)))
+                found.append(Table(path, list(below), sheet.title))
                 check_size(path, 0, len(found[-1].rows))
-    if not found and problems:
+    if problems and len(problems) == len(found):
         raise problems[0]
-    return [Table(path.stem, found[0].rows)] if len(found) == 1 else found
+    is_one = sum(bool(table.rows) for table in found) == 1
+    return [Table(path, table.rows) if is_one and table.rows else table for table in found]
 
 
 def _cell_text(cell: object) -> str:
@@ -113,10 +132,12 @@ def _json(path: Path, question_names: frozenset[str], encodings: Sequence[str]) 
             yield around, value
         else:
             nested = {key: part for key, part in value.items() if holds_questions(part, depth + 1)}
-            keyed = 2 * len(nested) > len(value) and depth == 0 and not _WRAPPERS & set(map(column_name, nested))
-            own = {} if keyed else {column_name(key): part for key, part in value.items() if key not in nested}
-            for key, part in (value if keyed else nested).items():
-                keys = {} if column_name(key) in _WRAPPERS else {GROUP if KEY in around else KEY: key}
+            # In a mapping of videos or of ids, every value should hold questions.
+            is_mapping = not depth and 2 * len(nested) > len(value) and not any(map(_is_known_key, nested))
+            own = {} if is_mapping else {column_name(key): part for key, part in value.items() if key not in nested}
+            for key, part in (value if is_mapping else nested).items():
+                role = OWN_KEY if is_question(part) else GROUP if KEY in around else KEY
+                keys = {"split": key} if key.lower() in SPLIT_NAMES else {} if _is_known_key(key) else {role: key}
                 yield from records(part, around | own | keys, depth + 1) if part else ()
 
     number = 0
@@ -126,3 +147,7 @@ def _json(path: Path, question_names: frozenset[str], encodings: Sequence[str]) 
             row = record(path, *(("line", line) if item is value else ("record", number)), item)
             row.cells = around | row.cells if around else row.cells
             yield row
+
+
+def _is_known_key(key: str) -> bool:
+    return column_name(key) in _WRAPPERS or key.lower() in SPLIT_NAMES

@@ -11,7 +11,7 @@ from vqa_pipe.pipeline.records import Dataset, Question, Split
 def with_copies_together(dataset: Dataset, contents: Mapping[str, str]) -> list[Question]:
     """The questions, with one split for all that are on one video. `contents` gives the clips' hashes.
 
-    That is the split that the same table gives the video, or else that of its shortest name, the likely original.
+    That is the split that the tables give the video, or else that of its shortest name, the likely original.
     """
     by_video = defaultdict(list)
     for question in dataset.questions:
@@ -20,7 +20,7 @@ def with_copies_together(dataset: Dataset, contents: Mapping[str, str]) -> list[
     for questions in by_video.values():
         ours = [question for question in questions if question.id in dataset.split_by_us]
         if ours and len({question.split for question in questions}) > 1:
-            given = [q for q in questions if q.id not in dataset.split_by_us and q.origin == ours[0].origin]
+            given = [q for q in questions if q.id not in dataset.split_by_us and not dataset.test_is_fixed]
             leader = min(given or ours, key=lambda question: (len(question.clips[0]), question.clips[0]))
             moves |= dict.fromkeys((question.id for question in ours), leader.split)
     return [replace(q, split=moves[q.id]) if q.id in moves else q for q in dataset.questions]

@@ -19,6 +19,8 @@ from vqa_pipe.pipeline.text.encoding import one_line, read_text_file
 _SEPARATORS = "\t,;|"
 TITLE_ROWS = 50
 _INTEGER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
+_TIME = re.compile(r"(?:(?:([0-9]{1,4}):)?([0-9]{1,4}):)?([0-9]{1,9}(?:[.,][0-9]*)?(?:[eE][-+]?0?[0-9])?) ?s?")
+_THOUSANDS = re.compile(r"[1-9][0-9]?,[0-9]{3}")  # or a decimal comma: nothing says which
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -72,6 +74,14 @@ class Row:
             expected = "of 0 or more" if below is None else f"from 0 to {below - 1}"
             raise self.error(f"`{name}` is {text[:40]!r}, but must be a whole number {expected}")
         return value
+
+    def seconds(self, name: str) -> float | None:
+        text = self.text(name, required=False)
+        if text.lower() in ("", "nan", "n/a", "na", "none", "null"):
+            return None
+        if not (match := _TIME.fullmatch(text)) or _THOUSANDS.fullmatch(text):
+            raise self.error(f"`{name}` is {text[:40]!r}, but must be seconds or h:mm:ss, with no thousands separator")
+        return 3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3].replace(",", "."))
 
     def as_text(self, name: str, value: object) -> str:
         if type(value) is not str:

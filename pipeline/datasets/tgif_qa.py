@@ -46,7 +46,8 @@ def read(root: Path, manifest: Manifest) -> Dataset:
     gifs, prefix = Listing(root / manifest.layout.videos), manifest.layout.videos
     names = sorted({question.clips[0] for question in questions})
     clips = [Clip(gif, (under(prefix, gifs.get(f"{gif}.gif") or f"{gif}.gif"),)) for gif in names]
-    return Dataset(clips, questions, split_by_us={question.id for question in questions if question.split != "test"})
+    training = {question.id for question in questions if question.split != "test"}
+    return Dataset(clips, questions, split_by_us=training, test_is_fixed=True)
 
 
 def _answer(row: Row, task: str) -> int | str:

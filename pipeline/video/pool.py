@@ -13,6 +13,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from typing import IO
 
 import numpy as np
 
@@ -37,6 +38,13 @@ class Finished:
     result: Decoded | str  # or why it failed
 
 
+def _memory_file() -> IO[bytes]:
+    """Conda's builds of Python have no `memfd_create`, even on Linux."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("frames"), "r+b")
+    return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+
+
 class _Process:
     """A plain subprocess: `multiprocessing` would run the user's script again, and cannot start in a Dask worker."""
 
@@ -45,7 +53,7 @@ class _Process:
         size = SHARED_FRAMES * side * side * 3
         with (
             theirs,
-            open(os.memfd_create("frames"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile() as file,
+            _memory_file() as file,
         ):
             file.truncate(size)
             self.pixels = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8).reshape(-1, side, side, 3)

@@ -258,7 +258,7 @@ def test_options_and_answers_written_in_any_way_read_the_same(tmp_path):
         letters = draw.choice(["ABCD", "abcd"])
         marked = [mark.format(*pair) for pair in zip(letters, OPTIONS, strict=True)]
         texts = draw.choice([OPTIONS, marked])
-        column = draw.choice(["option_{n}", "Option {letter}", "{letter}", "choice{m}", "a{n}", "answer{n}"])
+        column = draw.choice(["option_{n}", "Option {letter}", "{letter}", "choice{m}", "a{n}"])
         options = draw.choice(
             [
                 {draw.choice(["options", "Choices", "candidates"]): texts},
@@ -297,6 +297,7 @@ def test_the_command_says_how_it_read_the_files(tmp_path):
         ({"by_letter": dict(zip("ABCD", OPTIONS, strict=True)), "answer": "A"}, "options=by_letter"),
         ({"pick_1": "red", "pick_2": "green", "answer": 0}, "options=pick"),
         ({"right": "red", "distractor1": "green", "answer": "red"}, "options=right+distractor1"),
+        ({"answer1": "red", "answer2": "green", "answer": "red"}, "options=answer1+answer2"),
         ({"mc_options": OPTIONS, "answer": 0}, "options=mc_options"),
     ],
 )
@@ -323,6 +324,7 @@ def test_fields_that_could_be_options_stop_the_command(tmp_path, fields, columns
         ({"options": {"A": "red", "C": "green"}, "answer": "A"}, "no gap"),
         ({"a0": "red", "a1": "green", "option_e": "blue", "answer": 0}, "`option_e` could hold options"),
         ({"answer": "x", "start": "soon"}, "seconds or h:mm:ss"),
+        ({"answer": "x", "end": "1,200"}, "thousands"),
         ({"answer": "x", "start": 5, "end": 2}, "before it starts"),
     ],
 )
@@ -349,7 +351,8 @@ def test_a_workbook_with_a_sheet_for_each_split(tmp_path):
         sheet.append([video, "How many?", 3, time(0, 1, 5)])
     sheet["XFD9"] = ""
     book.save(tmp_path / "questions.xlsx")
-    questions, _ = load(tmp_path, {})
+    questions, summary = load(tmp_path, {})
+    assert summary[0] == "questions.xlsx, sheet Sheet: no questions under a header; not read"
     assert [(*q.clips, q.answer, q.split, q.start) for q in questions] == [
         ("1.mp4", 3, "train", 65),
         ("2.mp4", 3, "test", 65),
@@ -368,3 +371,22 @@ def test_one_question_whose_options_were_missed_does_not_become_a_word(tmp_path)
     texts = [WITH_LINES, f"{WITH_LINES}\nAnswer with a letter.", "Which vitamin?"]
     with pytest.raises(InputError, match="record 2: the answer is a letter"):
         load(tmp_path, {"questions.json": [{"video": "007", "question": text, "answer": "B"} for text in texts]})
+
+
+def test_the_keys_around_questions_may_be_splits_ids_or_nothing(tmp_path):
+    first, second, third = each(lambda v, a, n: {"video": v, "question": QUESTION, "answer": "x"})
+
+    def read(content):
+        return load(tmp_path, {"questions.json": content})[0]
+
+    by_split = read({"info": {"version": 1}, "Train": [first], "test": [second, third]})
+    assert [question.split for question in by_split] == ["train", "test", "test"]
+    assert [question.id for question in read({"Q1": first, "q2": second})] == ["Q1", "q2"]
+    assert [(q.id, q.type) for q in read({"mine": [first, first]})] == [(f"videos/Ab-1.mp4#{n}", None) for n in (1, 2)]
+    with pytest.raises(InputError, match="record 2: `question` is missing"):
+        read({"questions": [first, {"video": "007", "answer": "x"}]})
+
+
+def test_a_file_with_no_splits_follows_those_that_other_files_give(tmp_path):
+    rows = each(lambda v, a, n: {"video": v, "question": QUESTION, "answer": "x"})
+    assert {question.split for question in load(tmp_path, {"val.json": rows, "more.json": rows})[0]} == {"val"}
