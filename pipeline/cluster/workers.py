@@ -28,6 +28,7 @@ T = TypeVar("T")
 MOST_LOSSES = 8  # of the workers that one piece of work was on
 POLL_SECONDS = 0.25
 _REMINDER_SECONDS = 60
+_CONNECTION_TRIES = 3
 _SCHEDULER_LOST = "the Dask scheduler was lost; finished work is kept, and the same command goes on from here"
 
 
@@ -95,12 +96,7 @@ class Workers:
 
     def refresh(self) -> list[Worker]:
         """Note who has left, and return those who have joined."""
-        try:
-            if self.client.status != "running":
-                raise Stopped(_SCHEDULER_LOST)
-            threads = self.client.sync(self.client.scheduler.ncores, callback_timeout=15)
-        except (OSError, AttributeError, CancelledError):
-            raise Stopped(_SCHEDULER_LOST) from None
+        threads = self._threads_by_address()
         for address in self.present.keys() - threads.keys():
             self.present.pop(address).gone.set()
         joined = []
@@ -116,6 +112,18 @@ class Workers:
             self._remind_at = time.monotonic() + _REMINDER_SECONDS
             log.info("waiting for a worker to join %s", self.client.scheduler.address)
         return joined
+
+    def _threads_by_address(self) -> dict[str, int]:
+        """One broken connection does not mean that the scheduler has gone, so a new one is tried."""
+        for _ in range(_CONNECTION_TRIES):
+            try:
+                if self.client.status == "running":
+                    return self.client.sync(self.client.scheduler.ncores, callback_timeout=15)
+            except TimeoutError:
+                break
+            except (OSError, AttributeError, CancelledError):
+                time.sleep(POLL_SECONDS)
+        raise Stopped(_SCHEDULER_LOST)
 
     def abandon(self) -> None:
         """End every call that is waiting."""

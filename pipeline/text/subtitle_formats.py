@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,12 @@ def read_subtitles(text: str, name: str, frame_rate: FrameRate, whole_millisecon
             if expected > limits.SLOTS_PER_CLIP:
                 raise InputError(f"{name} has {expected:,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
             try:
-                cues = read(text.lstrip(), frame_rate)
+                with warnings.catch_warnings(action="ignore"):  # what is left out is counted below
+                    cues = read(text.lstrip(), frame_rate)
             except Exception as error:  # the libraries raise whatever their own code meets
                 raise InputError(f"{name} cannot be read as {title} ({cause(error)}): convert it to SubRip") from None
             found = tidy(cues, name)
-            # The libraries leave out what they do not understand, without a word.
+            # The libraries leave out what they do not understand, mostly without a word.
             found.unreadable += [f"{name}: a cue that cannot be read as {title}"] * (expected - len(cues))
             if not cues and expected:
                 raise InputError(f"{name} holds no cues that can be read as {title}: convert it to SubRip")
