@@ -51,6 +51,8 @@ def split_files(root: Path, folder: str, pattern: str, test: str = "test") -> li
 
 def inside_root(row: Row, name: str) -> str:
     """A path that an annotation gives, with forward slashes, known not to leave its folder."""
+    if name.replace("_", "").isalnum():  # as most are, and then there is nothing to check
+        return name
     path = posixpath.normpath(name.replace("\\", "/"))
     if path.startswith(("/", "../")) or path == ".." or path[1:3] == ":/" or "\0" in path or "://" in name:
         raise row.error(f"{name!r} points outside the dataset: give a path under the root")

@@ -30,6 +30,8 @@ class MissingColumns(InputError):
 
 def as_integer(text: str) -> int | None:
     """`3`, or `3.0` as a spreadsheet saves it."""
+    if len(text) < 18 and text.isdecimal():
+        return int(text)
     return int(match[1]) if (match := _INTEGER.fullmatch(text)) else None
 
 
