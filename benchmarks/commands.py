@@ -21,7 +21,7 @@ def tiny_clips(bench: Bench, clips: int) -> dict[str, Any]:
     def make(root: Path) -> None:
         kinds = [make_gif(root / f"gifs/g{seed}.gif", 1, seed).read_bytes() for seed in range(4)]
         for number in range(clips):
-            (root / f"gifs/g{number}.gif").write_bytes(kinds[number % 4])
+            (root / f"gifs/g{number}.gif").write_bytes(kinds[number % 4] + b"%d" % number)  # copies would share a split
         (root / "dataset").mkdir()
         questions = made_up_questions(clips * 165 // 72, clips, 0)
         for task, options in (("action", "a1\ta2\ta3\ta4\ta5\t"), ("count", "")):
@@ -30,7 +30,7 @@ def tiny_clips(bench: Bench, clips: int) -> dict[str, Any]:
                 f"gif_name\tquestion\t{options}answer\tvid_id\n" + "\n".join(rows)
             )
 
-    root = cached(bench.work / f"clips-{clips}", make)
+    root = cached(bench.work / f"distinct-clips-{clips}", make)
     return {"root": root, "backbone": TINY, "weights": bench.seeded_weights(TINY), "word_vectors": "none"}
 
 

@@ -152,7 +152,8 @@ def test_a_large_node_gives_the_same_features_in_larger_batches():
 
 def test_int8_leaves_other_backbones_as_auto_does():
     backbone = Backbone(torch.nn.Flatten(), PLAIN, 192)
-    assert ladder(backbone, CPU, "int8") == ladder(backbone, CPU, "auto")
+    fastest = [Arithmetic(torch.bfloat16)] if onednn.has_bf16() else []
+    assert ladder(backbone, CPU, "int8") == [*fastest, FP32]
 
 
 def test_a_transformer_backbone(tmp_path):
