@@ -107,14 +107,14 @@ def check_none_unread(rows: Sequence[Row], open_rows: Sequence[Row], columns: Co
         like = _LIKE_AN_OPTION.fullmatch(name) or (open_rows and _MENTIONS_OPTIONS.search(name))
         if like and (row := next((row for row in rows if row.cells.get(name) not in (None, "", [])), None)):
             raise row.error(f"`{name}` could hold options, but is not read as such: {mend}")
-    judged = [(row, row.text(columns.roles.get("answer", ""), required=False)) for row in open_rows[:_JUDGED_ROWS]]
+    answer_column = columns.roles.get("answer", "")
+    judged = [(row, row.text(answer_column, required=False)) for row in open_rows[:_JUDGED_ROWS]]
     families = defaultdict(list)
     for name in columns.others:
         families[re.sub(r"(?:_?[0-9]+|_[a-j])$", "", name)].append(name)
     for names in families.values():
         if judged and all(_could_be_options(_values(row, names), answer) for row, answer in judged):
             raise judged[0][0].error(f"`{names[0]}` could hold options, but is not read as such: {mend}")
-    answer_column = columns.roles.get("answer", "")
     lettered = [row for row in open_rows if _LETTER_ANSWER.fullmatch(str(row.cells.get(answer_column)).strip())]
     for row in lettered:
         if len(lettered) == len(open_rows) > 1 or _OPTIONS_IN_TEXT.search(row.text(columns.roles["question"])):

@@ -85,7 +85,7 @@ class Importer:
         """
         if self._is_named or store.root.settings is None or store.settings.preprocess:
             return True  # comparing the settings decides
-        stored = store.unlisted | store.entries
+        stored = store.entries_with_unlisted()
         shared = [(name, stored[clip]) for clip, name in self._names.items() if name and clip in stored]
         touched = (pair for pair in shared if self._files.stamp(pair[0]) != pair[1].stamp)
         if any(self._content(name) not in (None, entry.content) for name, entry in touched):
@@ -116,7 +116,7 @@ class Importer:
         return self._contents[name]
 
     def survey(self, clips: Sequence[Clip], store: Store) -> Survey:
-        found, stored, midpoints = Survey(), store.unlisted | store.entries, self._manifest.sampling == "midpoints"
+        found, stored, midpoints = Survey(), store.entries_with_unlisted(), self._manifest.sampling == "midpoints"
         for clip in clips:
             name, entry = self._names[clip.id], stored.get(clip.id)
             problem = (

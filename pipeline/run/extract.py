@@ -109,7 +109,7 @@ class _Job:
             differs(self.files.url, root, {"sampling": options.sampling} if options.sampling else {}, overwrite=False)
             manifest = replace(manifest, sampling=root.settings.sampling)
         files = FeatureFiles(Path(options.features).expanduser().absolute()) if options.features else None
-        stored = {clip: entry.track for clip, entry in (self.store.unlisted | self.store.entries).items()}
+        stored = {clip: entry.track for clip, entry in self.store.entries_with_unlisted().items()}
         self.manifest = replace(manifest, stored=stored, imported=files and tuple(files.names))
         self.dataset = scan(self.folder, self.manifest)
         self.importer = files and Importer(files, self.manifest, self.dataset, options.frames, options.features_name)

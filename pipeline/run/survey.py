@@ -54,7 +54,7 @@ def plan_fingerprint(clip: Clip, midpoints: bool) -> str:
 
 
 def survey(videos: Videos, clips: Sequence[Clip], store: Store, midpoints: bool) -> Survey:
-    found, stored, doubtful = Survey(), store.unlisted | store.entries, []
+    found, stored, doubtful = Survey(), store.entries_with_unlisted(), []
     stamps: dict[str, str] = {}
 
     def updated(clip: Clip, entry: Done) -> Done:

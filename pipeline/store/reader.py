@@ -165,6 +165,10 @@ class Store:
             return self.root.origin.root
         return next(filter(None, (record.dataset_root for record in reversed(self.records.values()))), "")
 
+    def entries_with_unlisted(self) -> dict[str, Done]:
+        """Every clip whose rows are here, whether or not it is still in the dataset."""
+        return self.unlisted | self.entries
+
     @cached_property
     def clip_ids(self) -> list[str]:
         return list(self.entries)

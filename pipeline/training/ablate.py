@@ -60,10 +60,10 @@ def ablate(
 def _row(name: str, results: list[dict[str, Any]]) -> dict[str, Any]:
     metric = "mse" if "mse" in results[0] else "accuracy"
     scores = [result[metric] for result in results]
+    shared = ("model", "task", "split", "questions", "missing", "paper", "overlap", "baselines", "strongest_baseline")
     return {
         "row": name,
-        **{key: results[0][key] for key in ("model", "task", "split", "questions", "missing", "paper")},
-        **{key: results[0][key] for key in ("overlap", "baselines", "strongest_baseline")},
+        **{key: results[0][key] for key in shared},
         "metric": metric,
         "mean": fmean(scores),
         "spread": stdev(scores) if len(scores) > 1 else None,

@@ -158,9 +158,10 @@ class Planner:
 
     def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
         """Here, one after another, unless there are workers: an executor, a cluster, or several devices."""
-        if not all(Run(job.folder).can_go_on(job.settings) and Run(job.folder).finished() for job in jobs):
+        own = {job.folder for job in jobs if Run(job.folder).can_go_on(job.settings)}
+        if not all(job.folder in own and Run(job.folder).finished() for job in jobs):
             # The same command may have been cut short, and then --overwrite has done its work on these runs.
-            jobs = [replace(job, overwrite=False) if Run(job.folder).can_go_on(job.settings) else job for job in jobs]
+            jobs = [replace(job, overwrite=False) if job.folder in own else job for job in jobs]
         elsewhere = self._executor or any(self._place.values())
         devices = [self._device] if elsewhere and "," not in self._device else local_devices(self._device)
         workers = cluster_executor(**self._place, devices=devices if len(jobs) > 1 else None)
