@@ -1,17 +1,21 @@
 """Datasets cut from footage. Each clip has its own source, start, colour and moving crop: no two frames are alike."""
 
 import json
+import os
 import random
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench
 from tests.media import run_ffmpeg, write_srt
 
+Cut = list[object]  # the arguments with which ffmpeg makes one clip
 
-def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, size: tuple[int, int]) -> None:
+
+def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, size: tuple[int, int]) -> Cut:
     source = ["-f", "lavfi", "-i", "testsrc2=size=640x360"]
     if bench.footage:
         source = ["-stream_loop", "-1", "-i", str(draw.choice(bench.footage))]
@@ -20,12 +24,12 @@ def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, 
     graph += f",hue=h={draw.uniform(-40, 40):.1f}+n/9,scale={size[0]}:{size[1]},setsar=1"
     codec = [] if path.suffix == ".gif" else "-pix_fmt yuv420p -c:v libx264 -preset veryfast".split()
     path.parent.mkdir(parents=True, exist_ok=True)
-    run_ffmpeg(*source, "-an", "-vf", graph, "-frames:v", frames, *codec, path)
+    return ["-threads", 1, "-filter_threads", 1, *source, "-an", "-vf", graph, "-frames:v", frames, *codec, path]
 
 
-def _gifs(bench: Bench, draw: random.Random, root: Path, count: int, shortest: int) -> None:
+def _gifs(bench: Bench, draw: random.Random, root: Path, count: int, shortest: int) -> Iterator[Cut]:
     for number in range(bench.count(count)):
-        _cut(
+        yield _cut(
             bench,
             draw,
             root / f"{number}.gif",
@@ -35,33 +39,33 @@ def _gifs(bench: Bench, draw: random.Random, root: Path, count: int, shortest: i
         )
 
 
-def _episodes(bench: Bench, draw: random.Random, root: Path) -> None:
+def _episodes(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
     questions = []
     for number in range(bench.count(4)):
         folder, scenes = root / f"Scenes_Dialogues/Show/Show_ep{number}", draw.randint(50, 90)
         for scene in range(scenes):
-            _cut(bench, draw, folder / f"{scene + 1}.gif", draw.randint(8, 30), 8, (320, 240))
+            yield _cut(bench, draw, folder / f"{scene + 1}.gif", draw.randint(8, 30), 8, (320, 240))
         (folder / "subtitles.txt").write_text("".join(f"line {scene} of the episode\n" for scene in range(scenes)))
         options = {f"answer{index}": "an option" for index in range(5)}
         questions.append({"qid": number, "question": "what?", "correct_idx": 0, "video_name": folder.name, **options})
     (root / "qa.json").write_text(json.dumps({"PororoQA": questions}))
 
 
-def _films(bench: Bench, draw: random.Random, root: Path) -> None:
+def _films(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
     for number in range(bench.count(2)):
         seconds, size = [(180, (1280, 720)), (120, (1920, 1080))][number % 2]
-        _cut(bench, draw, root / f"{number}.mp4", 24 * seconds, 24, size)
+        yield _cut(bench, draw, root / f"{number}.mp4", 24 * seconds, 24, size)
         starts = [start + draw.random() for start in range(0, seconds - 3, 3)]
         write_srt(
             root / f"{number}.srt", [(start, start + draw.uniform(1, 2), "a line of the film") for start in starts]
         )
 
 
-def _short(bench: Bench, draw: random.Random, root: Path) -> None:
-    _cut(bench, draw, root / "0.mp4", 120, 24, (640, 360))
+def _short(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
+    yield _cut(bench, draw, root / "0.mp4", 120, 24, (640, 360))
 
 
-MAKERS: dict[str, Callable[[Bench, random.Random, Path], None]] = {
+MAKERS: dict[str, Callable[[Bench, random.Random, Path], Iterator[Cut]]] = {
     "gifs": partial(_gifs, count=24, shortest=37),  # so that none of the 36 steps repeats a frame
     "tgif": partial(_gifs, count=200, shortest=10),
     "episodes": _episodes,
@@ -83,4 +87,11 @@ def cached(path: Path, make: Callable[[Path], object]) -> Path:
 
 def workload(bench: Bench, name: str) -> Path:
     path = bench.work / f"{name}-{'footage' if bench.footage else 'pattern'}-x{bench.scale:g}-seed{bench.seed}"
-    return cached(path, lambda root: MAKERS[name](bench, random.Random(f"{name}{bench.seed}"), root))
+
+    def make(root: Path) -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(
+                pool.map(lambda cut: run_ffmpeg(*cut), MAKERS[name](bench, random.Random(f"{name}{bench.seed}"), root))
+            )
+
+    return cached(path, make)
