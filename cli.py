@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import click
 
-from vqa_pipe.pipeline.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.report import console
-from vqa_pipe.pipeline.training import console as training_console
+from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
+from vqa_pipe.pipeline.report import lines as console
+from vqa_pipe.pipeline.report import score_lines as training_console
 from vqa_pipe.pipeline.training import recipe
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -113,7 +113,7 @@ def demo(as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe demo --out /tmp/demo
     """
-    from vqa_pipe.pipeline.demo.tour import demo, demo_lines
+    from vqa_pipe.pipeline.workflows.demo.tour import demo, demo_lines
 
     _finish(demo(**options), demo_lines, as_json)
 
@@ -234,7 +234,7 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe evaluate runs/pororoqa-mdam
     """
-    from vqa_pipe.pipeline.training.evaluate import evaluate
+    from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 
     _finish(evaluate(run, **options), training_console.evaluation_lines, as_json)
 
@@ -257,7 +257,7 @@ def predict(run: str, as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe predict runs/movieqa-mdam --format movieqa --out answers.txt
     """
-    from vqa_pipe.pipeline.training.evaluate import predict
+    from vqa_pipe.pipeline.evaluation.evaluate import predict
 
     _finish(predict(run, **options), training_console.prediction_lines, as_json)
 
@@ -276,7 +276,7 @@ def ensemble(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe ensemble runs/pororoqa-mdam-seeds
     """
-    from vqa_pipe.pipeline.training.ensemble import ensemble
+    from vqa_pipe.pipeline.evaluation.ensemble import ensemble
 
     _finish(ensemble(runs, **options), training_console.ensemble_lines, as_json)
 
@@ -291,7 +291,7 @@ def ablate(as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe ablate --store stores/pororoqa.zarr --seeds 3
     """
-    from vqa_pipe.pipeline.training.ablate import ablate
+    from vqa_pipe.pipeline.workflows.ablate import ablate
 
     _finish(ablate(**options), training_console.ablation_lines, as_json)
 

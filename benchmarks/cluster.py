@@ -13,9 +13,9 @@ import psutil
 from distributed import Client
 
 from benchmarks.commands import tiny_clips
-from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.harness import COMMAND, Bench, run
+from benchmarks.harness import flags as as_flags
 from benchmarks.workloads import workload
-from tests.reference import flags as as_flags
 
 _LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 
@@ -46,7 +46,7 @@ def scaling(bench: Bench) -> None:
     def timed(*place: str) -> float:
         shutil.rmtree(out, ignore_errors=True)
         started = time.perf_counter()
-        run(*VQA_PIPE, "extract", *options, *place)
+        run(*COMMAND, "extract", *options, *place)
         return time.perf_counter() - started
 
     def on_workers(workers: int) -> float:
@@ -70,7 +70,7 @@ def many_clips(bench: Bench) -> None:
         with dask_cluster(bench, 2) as (file, (scheduler, worker, _)):
             memory: list[int] = []
             before, started = sum(scheduler.cpu_times()[:2]), time.perf_counter()
-            command = [*VQA_PIPE, "extract", *flags, f"--limit={limit}", f"--scheduler-file={file}"]
+            command = [*COMMAND, "extract", *flags, f"--limit={limit}", f"--scheduler-file={file}"]
             peak = run(*command, watch=lambda _: memory.append(worker.memory_info().rss))  # noqa: B023
             seconds, busy = time.perf_counter() - started, sum(scheduler.cpu_times()[:2]) - before
             with Client(scheduler_file=str(file), set_as_default=False) as client:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.backbones import TINY
+from benchmarks.harness import COMMAND, Bench, flags, run
 from benchmarks.made_up import made_up_questions
+from benchmarks.media import make_gif
 from benchmarks.workloads import cached
-from tests.media import make_gif
-from tests.reference import TINY, flags
 from vqa_pipe import pipeline
 
 
@@ -46,7 +46,7 @@ def _seconds(work: Callable[[], object], repeats: int, output: Path | None) -> f
 
 
 def commands(bench: Bench) -> None:
-    print(f"\n--help {_seconds(lambda: run(*VQA_PIPE, '--help'), bench.repeats, None):.2f} s")
+    print(f"\n--help {_seconds(lambda: run(*COMMAND, '--help'), bench.repeats, None):.2f} s")
     for clips in (100, bench.count(72_000)):
         print(f"\n{f'{clips:,} clips':<30}{'command':>10}{'Python call':>14}")
         _time_all(bench, clips)
@@ -62,7 +62,7 @@ def _time_all(bench: Bench, clips: int) -> None:
         title: str, call: Callable[..., object], *arguments: object, anew: bool = False, **options: Any
     ) -> None:
         repeats, output = (1 if clips > 1000 else bench.repeats, options["out"]) if anew else (bench.repeats, None)
-        command = [*VQA_PIPE, title.split(",")[0].split()[0], *arguments, *flags(**options)]
+        command = [*COMMAND, title.split(",")[0].split()[0], *arguments, *flags(**options)]
         sides = (lambda: run(*command), lambda: call(*arguments, **options))
         first, second = (_seconds(side, repeats, output) for side in sides)
         print(f"  {title:<28}{first:>8.2f} s{second:>12.2f} s", flush=True)

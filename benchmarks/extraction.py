@@ -8,21 +8,21 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from benchmarks.harness import VQA_PIPE, Bench, run
+from benchmarks.backbones import cosines
+from benchmarks.harness import COMMAND, Bench, run
 from benchmarks.plain_loop import STEPS, Clips
 from benchmarks.workloads import workload
-from tests.reference import cosines
 from vqa_pipe.pipeline import open_store
+from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.run.local import usable_cores
-from vqa_pipe.pipeline.run.settings import FrameRequest
-from vqa_pipe.pipeline.run.task import Engine, Task
+from vqa_pipe.pipeline.encoders.backbone import Backbone
+from vqa_pipe.pipeline.encoders.resnet import onednn
+from vqa_pipe.pipeline.encoders.weights import RESNET152_PREPROCESS
+from vqa_pipe.pipeline.extraction.settings import FrameRequest
+from vqa_pipe.pipeline.extraction.task import Engine, Task
 from vqa_pipe.pipeline.store.files import files_at
 from vqa_pipe.pipeline.store.writer import PartWriter, prepare_store
-from vqa_pipe.pipeline.vision import onednn
-from vqa_pipe.pipeline.vision.backbone import Backbone
-from vqa_pipe.pipeline.vision.weights import RESNET152_PREPROCESS
 
 _OPTIONS = {
     "episodes": ["--dataset=pororoqa", "--word-vectors=none"],
@@ -42,7 +42,7 @@ def whole_command(bench: Bench, name: str) -> None:
         out = bench.work / f"{precision}.zarr"
         shutil.rmtree(out, ignore_errors=True)
         options = [*_OPTIONS.get(name, ["--dataset=folder"]), f"--precision={precision}", f"--weights={bench.weights}"]
-        peaks[precision] = run(*VQA_PIPE, "extract", f"--root={root}", f"--out={out}", *options)
+        peaks[precision] = run(*COMMAND, "extract", f"--root={root}", f"--out={out}", *options)
 
     contenders = {
         "DataLoader, eager fp16" if baseline == "loader" else "the plain loop": plain,

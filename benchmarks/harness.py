@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-VQA_PIPE = [sys.executable, "-m", "vqa_pipe.cli"]
+COMMAND = [sys.executable, "-m", "vqa_pipe.cli"]
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Bench:
             import timm
             import torch
 
-            from tests.reference import seeded
+            from benchmarks.backbones import seeded
 
             torch.save(seeded(timm.create_model(name)).state_dict(), path)
         return path
@@ -87,7 +87,7 @@ def run(*command: object, watch: Callable[[psutil.Process], None] | None = None)
 def hardware() -> str:
     import torch
 
-    from vqa_pipe.pipeline.vision import onednn
+    from vqa_pipe.pipeline.encoders.resnet import onednn
 
     name = platform.processor()
     with suppress(OSError, StopIteration):
@@ -96,3 +96,7 @@ def hardware() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     features = f"{torch.backends.cpu.get_cpu_capability()}, {'bf16' if onednn.has_bf16() else 'no bf16'}"
     return f"{name}, {len(os.sched_getaffinity(0))} cores ({features}), {gpu}; torch {version('torch')}"
+
+
+def flags(**options):
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]

@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.records import Question
 
 
 def made_up_words(draw: random.Random, count: int) -> list[str]:

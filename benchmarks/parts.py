@@ -13,27 +13,27 @@ import numpy as np
 
 from benchmarks.harness import Bench, run
 from benchmarks.made_up import made_up_questions, made_up_words
+from benchmarks.stores import build_store
 from benchmarks.workloads import cached, workload
-from tests.stores import build_store
 from vqa_pipe.pipeline import open_store
+from vqa_pipe.pipeline.core.cores import usable_cores
+from vqa_pipe.pipeline.core.records import Clip
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.records import Clip
-from vqa_pipe.pipeline.run.local import usable_cores
+from vqa_pipe.pipeline.media.fetch import fetch_frames
 from vqa_pipe.pipeline.text.corpus import build_corpus
 from vqa_pipe.pipeline.text.vectors import look_up
-from vqa_pipe.pipeline.video.fetch import fetch_frames
 
 
 def backbone(bench: Bench) -> None:
     import torch
     import torchvision
 
-    from vqa_pipe.pipeline.devices import choose_device
-    from vqa_pipe.pipeline.vision.arithmetic import ladder
-    from vqa_pipe.pipeline.vision.backbone import load_backbone
-    from vqa_pipe.pipeline.vision.embedder import Embedder
-    from vqa_pipe.pipeline.vision.int8 import calibration_pictures
+    from vqa_pipe.pipeline.core.devices import choose_device
+    from vqa_pipe.pipeline.encoders.backbone import load_backbone
+    from vqa_pipe.pipeline.encoders.embedder import Embedder
+    from vqa_pipe.pipeline.encoders.precision import fallback_modes
+    from vqa_pipe.pipeline.encoders.resnet.int8 import calibration_pictures
 
     loaded, device, cores = load_backbone("resnet152", bench.weights), choose_device("auto"), usable_cores()
     on_gpu = device.type == "cuda"
@@ -63,7 +63,9 @@ def backbone(bench: Bench) -> None:
     with torch.no_grad(), ExitStack() as stack:
         contenders = {name: repeated(step) for name, step in others.items()}
         for precision in ("auto",) if on_gpu else ("auto", "int8"):
-            embedder = stack.enter_context(closing(Embedder(loaded, device, ladder(loaded, device, precision), cores)))
+            embedder = stack.enter_context(
+                closing(Embedder(loaded, device, fallback_modes(loaded, device, precision), cores))
+            )
             contender = ours(embedder)
             contenders[f"vqa-pipe, {min(embedder.used).split()[0]}"] = contender
         torch.set_num_threads(cores)  # for the others; the embedders' lanes keep their own count

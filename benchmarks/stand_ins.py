@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.made_up import made_up_episodes, made_up_questions
-from tests.stores import build_store
+from benchmarks.stores import build_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 

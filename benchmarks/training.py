@@ -21,8 +21,8 @@ import numpy as np
 import torch
 
 from benchmarks import harness
+from benchmarks.literal import LiteralMDAM, LiteralSTA, pad
 from benchmarks.stand_ins import stand_in_store
-from tests.models.literal import LiteralMDAM, LiteralSTA, pad
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import load, shuffled_batches

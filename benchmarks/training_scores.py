@@ -11,7 +11,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from tests.models.literal import LiteralMDAM, LiteralSTA, pad
+from benchmarks.literal import LiteralMDAM, LiteralSTA, pad
 from vqa_pipe.models.batch import Output
 from vqa_pipe.pipeline import open_store
 from vqa_pipe.pipeline.training.hardware import Hardware

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench
-from tests.media import run_ffmpeg, write_srt
+from benchmarks.media import run_ffmpeg, write_srt
 
 Cut = list[object]  # the arguments with which ffmpeg makes one clip
 

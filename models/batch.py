@@ -11,7 +11,7 @@ OWN_FLAGS = 3  # capital, numeric, pronoun
 MATCH_FLAGS = 2  # unigram, bigram
 
 
-class Ragged:
+class SequenceLayout:
     """How the rows of a tensor divide into consecutive sequences.
 
     The lengths stay on the host and only finished indices go to `device`, so that a GPU is
@@ -70,9 +70,9 @@ class Ragged:
         x = x.flatten(0, 1)
         return x if len(x) == self.rows else x.index_select(0, self._padded_row)
 
-    def select(self, sequences: Tensor) -> tuple["Ragged", Tensor]:
+    def select(self, sequences: Tensor) -> tuple["SequenceLayout", Tensor]:
         """The layout of the given sequences, repeats allowed, and the rows that fill it."""
-        chosen = Ragged(self.lengths[sequences], self.device)
+        chosen = SequenceLayout(self.lengths[sequences], self.device)
         return chosen, self.starts[sequences][chosen._owner] + chosen._position
 
     def windows(self, x: Tensor, size: int) -> Tensor:
@@ -95,15 +95,15 @@ class Ragged:
         alive = step < self.lengths[order]
         return self.send((self.starts[order] + step)[alive]), alive.sum(1), self.send(order)
 
-    def to(self, device: torch.device) -> "Ragged":
-        return Ragged(self.lengths, device)
+    def to(self, device: torch.device) -> "SequenceLayout":
+        return SequenceLayout(self.lengths, device)
 
 
 @dataclass(frozen=True)
 class Sentences:
     ids: Tensor  # [words] int64
     flags: Tensor  # [words, 5] uint8: own flags, then match flags
-    words: Ragged  # words per sentence
+    words: SequenceLayout  # words per sentence
 
     def to(self, device: torch.device) -> "Sentences":
         words = self.words.to(device)
@@ -120,9 +120,9 @@ class Batch:
 
     questions: Sentences
     options: Sentences | None
-    choices: Ragged  # options per question
+    choices: SequenceLayout  # options per question
     story: Tensor  # [questions] int64, on the host: each question's story
-    slots: Ragged  # slots per story
+    slots: SequenceLayout  # slots per story
     frames: Tensor | None  # [slots, features]
     captions: Sentences | None  # one per slot, with zeros for match flags
     matches: Tensor | None  # [words, 2] uint8: for each question in turn, its story's match flags

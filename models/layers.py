@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from vqa_pipe.models.batch import Ragged
+from vqa_pipe.models.batch import SequenceLayout
 
 State = tuple[Tensor, Tensor]  # an LSTM's hidden state and cell, each [sequences, width]
 
@@ -52,10 +52,10 @@ class Standardize(nn.Module):
         return frames.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.scale)
 
 
-class RaggedLSTM(nn.LSTM):
+class PackedLSTM(nn.LSTM):
     """A one-layer LSTM over sequences that lie end to end, none of them empty."""
 
-    def run(self, x: Tensor, layout: Ragged, start: State | None = None) -> tuple[Tensor, State]:
+    def run(self, x: Tensor, layout: SequenceLayout, start: State | None = None) -> tuple[Tensor, State]:
         """[rows, d] -> the hidden states [rows, width], and each sequence's last state."""
         rows, alive, order = layout.by_time()
         if start is not None:
@@ -84,9 +84,9 @@ class RaggedLSTM(nn.LSTM):
                 finished.append(ended)
             if hidden is not None:
                 gates = torch.addmm(gates, hidden[: len(gates)], hidden_weight.T)
-            enter, keep, new, show = gates.chunk(4, 1)
-            cell = torch.addcmul(keep.sigmoid() * cell, enter.sigmoid(), new.tanh())
-            hidden = show.sigmoid() * cell.tanh()
+            input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, 1)
+            cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), cell_gate.tanh())
+            hidden = output_gate.sigmoid() * cell.tanh()
             states.append(hidden)
         return torch.cat(states), torch.cat([cell, *reversed(finished)])
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Output, Ragged, Sentences
+from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Output, Sentences, SequenceLayout
 from vqa_pipe.models.layers import Standardize, WordVectors, masked_softmax
 
 # The inputs of each variant.
@@ -47,7 +47,7 @@ class Convolutions(nn.Module):
         super().__init__()
         self.filters = nn.ModuleList(nn.Linear(size * channels, width // len(WINDOWS)) for size in WINDOWS)
 
-    def responses(self, x: Tensor, layout: Ragged) -> Tensor:
+    def responses(self, x: Tensor, layout: SequenceLayout) -> Tensor:
         windows = layout.windows(x, max(WINDOWS))
         pairs = zip(WINDOWS, self.filters, strict=True)
         return torch.cat([linear(windows[:, :size].flatten(1)) for size, linear in pairs], 1)
@@ -60,7 +60,7 @@ class Convolutions(nn.Module):
         ]
         return torch.cat(weights).flatten(1).T
 
-    def forward(self, x: Tensor, layout: Ragged) -> Tensor:
+    def forward(self, x: Tensor, layout: SequenceLayout) -> Tensor:
         return layout.max_relu(self.responses(x, layout))
 
 
@@ -127,7 +127,7 @@ class AttentionLayer(nn.Module):
 class SelfAttention(AttentionLayer):
     """Section 3.2: every slot is a pivot."""
 
-    def forward(self, x: Tensor, slots: Ragged) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, slots: SequenceLayout) -> tuple[Tensor, Tensor]:
         pivots, keys = self.split(slots.pad(self.pivot(x))), self.split(slots.pad(self.key(x)))
         with torch.autocast(x.device.type, enabled=False):
             scores = torch.einsum("bphd,bkhd->bhpk", _widened(pivots) * self.scale, _widened(keys))
@@ -139,7 +139,7 @@ class SelfAttention(AttentionLayer):
 class QuestionAttention(AttentionLayer):
     """Section 3.3: the question is the one pivot, and the weighted keys are not summed."""
 
-    def forward(self, x: Tensor, slots: Ragged, question: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, slots: SequenceLayout, question: Tensor, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         keys = self.key(x)
         if rows is not None:
             x, keys = x.index_select(0, rows), keys.index_select(0, rows)
@@ -162,7 +162,7 @@ class Stream(nn.Module):
         self.aggregate = Convolutions(width, config.width)
 
     def forward(
-        self, x: Tensor, slots: Ragged, question: Tensor, story: Tensor | None = None
+        self, x: Tensor, slots: SequenceLayout, question: Tensor, story: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`x` holds a sequence for each question, or, given `story`, one for each story."""
         among_slots, by_question, rows = [], [], None
@@ -258,9 +258,9 @@ class MDAM(nn.Module):
         scores = self.score(torch.cat([o * options, o + options], 1))  # Eq. 14-15
         return Output(batch.choices.pad(scores[:, 0], -torch.inf), attention)
 
-    def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, Ragged, Tensor | None]]:
+    def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, SequenceLayout, Tensor | None]]:
         """Each stream's input: frames for each story, captions for each question."""
-        memories: dict[str, tuple[Tensor, Ragged, Tensor | None]] = {}
+        memories: dict[str, tuple[Tensor, SequenceLayout, Tensor | None]] = {}
         if "frames" in self.inputs:
             frames = self.narrow(self.standardize(batch.frames))
             memories["frames"] = (frames, batch.slots, batch.story)

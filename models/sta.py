@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from vqa_pipe.models.batch import Batch, Output, Ragged
-from vqa_pipe.models.layers import RaggedLSTM, Standardize, WordVectors, masked_softmax
+from vqa_pipe.models.batch import Batch, Output, SequenceLayout
+from vqa_pipe.models.layers import PackedLSTM, Standardize, WordVectors, masked_softmax
 
 # The inputs of each variant.
 VARIANTS = {"full": ("frames",), "visual-only": ("frames",), "blind": ()}
@@ -30,13 +30,13 @@ class STAConfig:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextStates:
     """E of Eq. 5 and 8, with the question's part held once for all its options."""
 
     states: Tensor  # [words, width]: all the questions' words, then all the options'
-    questions: Ragged
-    options: Ragged | None
-    choices: Ragged
+    questions: SequenceLayout
+    options: SequenceLayout | None
+    choices: SequenceLayout
 
     def arrange(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[words, d] -> [questions, words, d] and [questions, options, words, d]."""
@@ -66,11 +66,11 @@ class STA(nn.Module):
         super().__init__()
         self.config, self.inputs, width = config, VARIANTS[config.variant], config.width
         self.words = words
-        self.text_lstm = RaggedLSTM(words.width, width)
+        self.text_lstm = PackedLSTM(words.width, width)
         self.fuse_text = weight_norm(nn.Linear(width, width))
         if self.inputs:
             self.standardize = Standardize(config.features)
-            self.video_lstm = RaggedLSTM(config.features, width)
+            self.video_lstm = PackedLSTM(config.features, width)
             self.project_video = weight_norm(nn.Linear(width, width, bias=False))
             self.project_text = weight_norm(nn.Linear(width, width, bias=False))
             self.fuse_video = weight_norm(nn.Linear(width, width))
@@ -108,21 +108,21 @@ class STA(nn.Module):
         """Dropout with one mask for all of a question's options, so that it is not what tells them apart."""
         return x * self.dropout(torch.ones_like(x[:, :1]))
 
-    def _encode_text(self, batch: Batch) -> tuple[Text, Tensor]:
+    def _encode_text(self, batch: Batch) -> tuple[TextStates, Tensor]:
         """Eq. 4-8: every word's state, and the last one, [questions, options, width]."""
         asked, offered = batch.questions, batch.options
         states, (last, cell) = self.text_lstm.run(self.dropout(self.words(asked.ids)), asked.words)
         if self.config.decoder != "choice":
-            return Text(states, asked.words, None, batch.choices), last[:, None]
+            return TextStates(states, asked.words, None, batch.choices), last[:, None]
         assert offered is not None
         owner = batch.choices.owner
         start = (last.index_select(0, owner), cell.index_select(0, owner))
         vectors = self.dropout(self.words(offered.ids))
         more, (last, _) = self.text_lstm.run(vectors, offered.words, start)
-        text = Text(torch.cat([states, more]), asked.words, offered.words, batch.choices)
+        text = TextStates(torch.cat([states, more]), asked.words, offered.words, batch.choices)
         return text, batch.choices.pad(last)
 
-    def _affinity(self, video: Tensor, text: Text) -> Tensor:
+    def _affinity(self, video: Tensor, text: TextStates) -> Tensor:
         """Eq. 10, [questions, options, slots, words]. Its two projections are multiplied out into
         the W_s of Eq. 9, which then meets the words alone: they are fewer than the frames."""
         w_s = self.project_video.weight.T @ self.project_text.weight
@@ -138,7 +138,7 @@ class STA(nn.Module):
         member = segment[:, None] == torch.arange(count, device=device)[:, None]
         return masked_softmax(relevance[:, :, None], member[:, None], 3).sum(2)
 
-    def _attend_text(self, weights: Tensor, text: Text) -> Tensor:
+    def _attend_text(self, weights: Tensor, text: TextStates) -> Tensor:
         asked, offered = text.arrange(text.states)
         on_asked, on_offered = weights.sum(2).split([asked.shape[1], offered.shape[2]], 2)
         return on_asked @ asked + (on_offered[:, :, None] @ offered)[:, :, 0]

@@ -4,40 +4,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vqa_pipe.pipeline.errors import InputError as InputError
-    from vqa_pipe.pipeline.errors import Stopped as Stopped
-    from vqa_pipe.pipeline.exchange.export import export as export
+    from vqa_pipe.pipeline.core.errors import InputError as InputError
+    from vqa_pipe.pipeline.core.errors import Stopped as Stopped
+    from vqa_pipe.pipeline.evaluation.ensemble import ensemble as ensemble
+    from vqa_pipe.pipeline.evaluation.evaluate import evaluate as evaluate
+    from vqa_pipe.pipeline.evaluation.evaluate import predict as predict
+    from vqa_pipe.pipeline.extraction.extract import extract as extract
     from vqa_pipe.pipeline.report.inspect import inspect as inspect
     from vqa_pipe.pipeline.report.runs import write_report as write_report
-    from vqa_pipe.pipeline.run.download import download as download
-    from vqa_pipe.pipeline.run.extract import extract as extract
+    from vqa_pipe.pipeline.store.export import export as export
     from vqa_pipe.pipeline.store.reader import open_store as open_store
     from vqa_pipe.pipeline.store.verify import verify as verify
-    from vqa_pipe.pipeline.training.ablate import ablate as ablate
-    from vqa_pipe.pipeline.training.ask import ask as ask
     from vqa_pipe.pipeline.training.dataset import QuestionDataset as QuestionDataset
     from vqa_pipe.pipeline.training.dataset import collate as collate
-    from vqa_pipe.pipeline.training.ensemble import ensemble as ensemble
-    from vqa_pipe.pipeline.training.evaluate import evaluate as evaluate
-    from vqa_pipe.pipeline.training.evaluate import predict as predict
     from vqa_pipe.pipeline.training.train import train as train
+    from vqa_pipe.pipeline.workflows.ablate import ablate as ablate
+    from vqa_pipe.pipeline.workflows.ask import ask as ask
+    from vqa_pipe.pipeline.workflows.download import download as download
 
 _MODULES = {
-    "InputError": "errors",
-    "Stopped": "errors",
-    "download": "run.download",
-    "export": "exchange.export",
-    "extract": "run.extract",
+    "InputError": "core.errors",
+    "Stopped": "core.errors",
+    "download": "workflows.download",
+    "export": "store.export",
+    "extract": "extraction.extract",
     "inspect": "report.inspect",
     "write_report": "report.runs",
-    "ask": "training.ask",
+    "ask": "workflows.ask",
     "open_store": "store.reader",
     "verify": "store.verify",
     "train": "training.train",
-    "evaluate": "training.evaluate",
-    "predict": "training.evaluate",
-    "ensemble": "training.ensemble",
-    "ablate": "training.ablate",
+    "evaluate": "evaluation.evaluate",
+    "predict": "evaluation.evaluate",
+    "ensemble": "evaluation.ensemble",
+    "ablate": "workflows.ablate",
     "QuestionDataset": "training.dataset",
     "collate": "training.dataset",
 }

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.media import make_gif
+from benchmarks.media import make_gif
 from vqa_pipe.pipeline import extract
 
 # `make check` leaves these out, since they start many processes, train at length or run real weights.
 SLOW_FILES = [
-    *"cluster/ test_faults test_mirror test_exchange test_more test_frames test_fuzz test_package".split(),
+    *"executors/ test_faults test_mirror test_exchange test_more test_frames test_fuzz test_package".split(),
     *"test_features test_modern test_devices test_learning test_runs test_evaluation test_pages".split(),
 ]
 
@@ -42,7 +42,7 @@ def tiny(tmp_path_factory):
     import timm
     import torch
 
-    from tests.reference import TINY, seeded
+    from benchmarks.backbones import TINY, seeded
 
     weights = tmp_path_factory.mktemp("weights") / "tiny.pth"
     torch.save(seeded(timm.create_model(TINY)).state_dict(), weights)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.media import make_gif, make_video, write_srt
+from benchmarks.media import make_gif, make_video, write_srt
 
 EPISODE = "Show_1_ep1"
 FILM_CLIPS = ["tt1.sf-000100.ef-000119.video.mp4", "tt1.sf-000120.ef-000139.video.mp4"]

@@ -6,13 +6,13 @@ import time
 
 import psutil
 
-from tests.reference import COMMAND, flags
+from benchmarks.harness import COMMAND, flags
 
 # The command, writing a part every 50 ms, so that kills land among the writes.
 HURRIED = [
     COMMAND[0],
     "-c",
-    "import vqa_pipe.pipeline.run.task as t, vqa_pipe.cli as c; t._PART_SECONDS = (0.05,) * 2; c.main()",
+    "import vqa_pipe.pipeline.extraction.task as t, vqa_pipe.cli as c; t._PART_SECONDS = (0.05,) * 2; c.main()",
 ]
 
 

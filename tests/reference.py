@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import numpy as np
 import timm
@@ -10,25 +9,9 @@ import torch
 import zarr
 from PIL import Image
 
+from benchmarks.backbones import cosines
+from benchmarks.harness import COMMAND, flags
 from vqa_pipe.pipeline import open_store
-
-# A real timm architecture of 0.4 M parameters. With seeded weights it makes whole runs quick.
-TINY = "test_resnet.r160_in1k"
-COMMAND = [sys.executable, "-m", "vqa_pipe.cli"]
-
-
-def seeded(network, seed=0):
-    """Random weights and batch-norm statistics under which no block is silent and nothing overflows."""
-    torch.manual_seed(seed)
-    for name, module in network.named_modules():
-        if isinstance(module, torch.nn.Conv2d):
-            torch.nn.init.kaiming_normal_(module.weight)
-        elif isinstance(module, torch.nn.BatchNorm2d):
-            module.weight.data.uniform_(0.8, 1.2).mul_(0.1 if name.endswith("bn3") else 1)
-            module.bias.data.normal_(0, 0.05)
-            module.running_mean.normal_(0, 0.05)
-            module.running_var.uniform_(0.8, 1.2)
-    return network.eval()
 
 
 @torch.inference_mode()
@@ -37,15 +20,6 @@ def timm_features(name, pictures, weights=None):
     network.reset_classifier(0)
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=network))
     return network(torch.stack([transform(Image.fromarray(picture)) for picture in pictures])).numpy()
-
-
-def cosines(first, second):
-    first, second = first.astype(float), second.astype(float)
-    return (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
-
-
-def flags(**options):
-    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in options.items()]
 
 
 def run(*arguments, cwd=None, **options):

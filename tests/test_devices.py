@@ -11,18 +11,20 @@ import numpy as np
 import pytest
 import torch
 
-from tests.media import make_gif
-from tests.reference import cosines, flags, timm_features
+from benchmarks.backbones import cosines
+from benchmarks.harness import flags
+from benchmarks.media import make_gif
+from tests.encoders.test_features import CPU, PLAIN, RESNET18, embed, extracted, small_resnet18
+from tests.reference import timm_features
 from tests.training.worlds import TINY, world_store
-from tests.vision.test_features import CPU, PLAIN, RESNET18, embed, extracted, small_resnet18
-from vqa_pipe.models.batch import Ragged
+from vqa_pipe.models.batch import SequenceLayout
 from vqa_pipe.models.mdam import MDAMConfig, QuestionAttention, SelfAttention
 from vqa_pipe.pipeline import InputError, Stopped, extract, train
-from vqa_pipe.pipeline.devices import assigned_gpu, choose_device, true_fp32
+from vqa_pipe.pipeline.core.devices import assigned_gpu, choose_device, true_fp32
+from vqa_pipe.pipeline.encoders.backbone import Backbone
+from vqa_pipe.pipeline.encoders.precision import FP32, PrecisionMode
+from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.vision import onednn
-from vqa_pipe.pipeline.vision.arithmetic import FP32, Arithmetic
-from vqa_pipe.pipeline.vision.backbone import Backbone
 
 
 @pytest.fixture
@@ -77,7 +79,7 @@ class Hungry(torch.nn.Module):
     ],
 )
 def test_lack_of_memory_shrinks_the_batch_and_keeps_the_arithmetic(message):
-    crops, arithmetics = [np.full((8, 8, 3), 255, np.uint8)] * 4, [Arithmetic(torch.float16), FP32]
+    crops, arithmetics = [np.full((8, 8, 3), 255, np.uint8)] * 4, [PrecisionMode(torch.float16), FP32]
     _, embedder = embed(Backbone(Hungry(message, 1), PLAIN, 3), arithmetics, crops)
     assert (embedder.batch_size, embedder.used) == (1, {"fp16"})
     with pytest.raises(Stopped, match="out of memory"), Hardware.choose("cpu").running():
@@ -105,7 +107,7 @@ def test_the_second_gpu_takes_no_memory_on_the_first(tmp_path, options):
 @pytest.mark.parametrize("kind", [SelfAttention, QuestionAttention])
 def test_mdams_attention_scores_may_pass_the_limit_of_fp16(kind):
     torch.manual_seed(0)
-    layer, slots = kind(16, 16, MDAMConfig(width=16, heads=2)).requires_grad_(False), Ragged(torch.tensor([3]))
+    layer, slots = kind(16, 16, MDAMConfig(width=16, heads=2)).requires_grad_(False), SequenceLayout(torch.tensor([3]))
     layer.pivot.weight.mul_(2000)
     layer.key.weight.mul_(2000)
     arguments = torch.randn(3, 16), slots, *((torch.randn(1, 16), None) if kind is QuestionAttention else ())
@@ -149,5 +151,5 @@ def test_an_operator_that_passes_its_probe_is_still_checked_against_the_plain_ne
         onednn.FusedConv, "__call__", lambda *arguments, **keywords: call(*arguments, **keywords).flip(1)
     )
     backbone, crops = small_resnet18(), list(np.random.default_rng(0).integers(0, 256, (4, 64, 64, 3), np.uint8))
-    _, embedder = embed(backbone, [Arithmetic(torch.bfloat16, 4), FP32], crops)
+    _, embedder = embed(backbone, [PrecisionMode(torch.bfloat16, 4), FP32], crops)
     assert embedder.used == {"plain fp32"}

@@ -9,17 +9,17 @@ from contextlib import suppress
 import msgspec
 import pytest
 
+from benchmarks.media import make_video, run_ffmpeg
 from tests.datasets.test_benchmarks import BENCHMARKS, write
+from tests.decoding.test_bad_files import CONTAINERS
 from tests.layouts import EPISODE, make_movieqa, make_pororoqa, make_tgif_qa
-from tests.media import make_video, run_ffmpeg
 from tests.text.test_subtitles import OTHER_FORMATS
-from tests.video.test_bad_files import CONTAINERS
+from vqa_pipe.pipeline.core.errors import ClipError, InputError
+from vqa_pipe.pipeline.core.records import Clip
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import ClipError, InputError
-from vqa_pipe.pipeline.records import Clip
+from vqa_pipe.pipeline.media.fetch import fetch_frames
 from vqa_pipe.pipeline.text.vectors import look_up
-from vqa_pipe.pipeline.video.fetch import fetch_frames
 
 ROUNDS = int(os.environ.get("VQA_PIPE_FUZZ_ROUNDS", 100))
 PIECES = [

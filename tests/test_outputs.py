@@ -7,7 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.reference import COMMAND, snapshot
+from benchmarks.harness import COMMAND
+from tests.reference import snapshot
 from tests.training.worlds import TINY, world_store
 from vqa_pipe.pipeline import InputError, download, ensemble, export, inspect, predict, train, write_report
 

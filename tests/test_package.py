@@ -5,8 +5,8 @@ import sys
 import tomllib
 from pathlib import Path
 
-from tests.media import make_gif
-from tests.reference import flags
+from benchmarks.harness import flags
+from benchmarks.media import make_gif
 from vqa_pipe.pipeline import extract
 
 CHECKOUT = Path(__file__).parents[1]

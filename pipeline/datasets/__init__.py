@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.records import Clip, Dataset
+from vqa_pipe.pipeline.core.text_files import recording_reads
 from vqa_pipe.pipeline.datasets import activitynet_qa, folder, movieqa, msvd_qa, nextqa, pororoqa, tgif_qa, tvqa
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.passed_over import passed_over
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.records import Clip, Dataset
-from vqa_pipe.pipeline.text.encoding import recording_reads
 
 READERS: dict[str, Callable[[Path, Manifest], Dataset]] = {
     "activitynet-qa": activitynet_qa.read,

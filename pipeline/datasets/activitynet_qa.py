@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.records import Dataset, Question
 from vqa_pipe.pipeline.datasets.layout import require, split_files, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
 from vqa_pipe.pipeline.datasets.videos import clips_by_stem
-from vqa_pipe.pipeline.records import Dataset, Question
 
 _TYPES = ("motion", "spatial", "temporal", "yes/no", "colour", "object", "location", "number", "other")
 TYPE_GROUPS = dict.fromkeys(_TYPES[3:], "free")

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from vqa_pipe.pipeline.datasets.choices import split_label
-from vqa_pipe.pipeline.datasets.manifest import Answers
+from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.datasets.tables import Row, as_integer
 
 
@@ -51,7 +51,7 @@ _MEANINGS = {"from-0": "an index from 0", "from-1": "an index from 1", "letter":
 _SUMMARIES = {"from-0": "indices from 0", "from-1": "indices from 1", "letter": "letters", "text": "text"}
 
 
-def option_indices(choices: Sequence[Choice], given: Answers | None) -> tuple[list[int], str]:
+def option_indices(choices: Sequence[Choice], given: AnswerFormat | None) -> tuple[list[int], str]:
     """Each answer's index from 0, and how they were read. Where two readings fit every row and differ, it stops."""
     readers: dict[str, Reader] = {given: _READERS[given]} if given else _READERS
     fitting, mixed = _fitting(choices, readers), ""

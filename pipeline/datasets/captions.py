@@ -4,11 +4,11 @@ import logging
 from collections import Counter
 from pathlib import Path
 
-from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Cue
+from vqa_pipe.pipeline.core.text_files import note_read, read_text_file
 from vqa_pipe.pipeline.datasets.manifest import Manifest
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Cue
-from vqa_pipe.pipeline.text.encoding import note_read, read_text_file
 from vqa_pipe.pipeline.text.subtitle_formats import FrameRate, read_subtitles
 from vqa_pipe.pipeline.text.subtitles import Subtitles
 

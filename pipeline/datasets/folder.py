@@ -8,17 +8,17 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import ClipError, InputError
+from vqa_pipe.pipeline.core.hashing import stamp
+from vqa_pipe.pipeline.core.records import Clip, Dataset, Track
 from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
 from vqa_pipe.pipeline.datasets.folder_questions import find_questions, read_questions
 from vqa_pipe.pipeline.datasets.layout import folded, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.tracks import CONTAINERS, choose_language, read_track
 from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES, walk
-from vqa_pipe.pipeline.errors import ClipError, InputError
-from vqa_pipe.pipeline.hashing import stamp
-from vqa_pipe.pipeline.records import Clip, Dataset, Track
-from vqa_pipe.pipeline.text.tracks import CONTAINERS, choose_language, read_track
-from vqa_pipe.pipeline.video.names import ANIMATION_SUFFIXES, VIDEO_SUFFIXES, natural_key, suffix, videos_and_frames
+from vqa_pipe.pipeline.media.names import ANIMATION_SUFFIXES, VIDEO_SUFFIXES, natural_key, suffix, videos_and_frames
 
 _FILE_SUFFIXES = VIDEO_SUFFIXES | ANIMATION_SUFFIXES
 # A language and its variants. yt-dlp adds the id of a named track, as in `en-Qx7Lm2Rt9Kp`.
@@ -116,7 +116,7 @@ def _with_cues(root: Path, clip: Clip, files: dict[str, str], manifest: Manifest
 
 
 def _rate(video: Path) -> float | None:
-    from vqa_pipe.pipeline.video.container import open_container, video_streams
+    from vqa_pipe.pipeline.media.container import open_container, video_streams
 
     with suppress(ClipError), open_container(str(video)) as container:
         return float(video_streams(container)[0].guessed_rate or 0)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Dataset, Question
 from vqa_pipe.pipeline.datasets.columns import names_for
 from vqa_pipe.pipeline.datasets.layout import Listing, require
 from vqa_pipe.pipeline.datasets.manifest import Manifest
@@ -14,8 +16,6 @@ from vqa_pipe.pipeline.datasets.question_files import KEY, SUFFIXES, Table, read
 from vqa_pipe.pipeline.datasets.question_table import QuestionTable
 from vqa_pipe.pipeline.datasets.tables import MissingColumns, Row, UniqueIds, as_integer, column_name
 from vqa_pipe.pipeline.datasets.video_names import VideoFinder
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Dataset, Question
 
 _NAMES = [f"questions{suffix}" for suffix in SUFFIXES]
 

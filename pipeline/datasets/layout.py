@@ -7,9 +7,9 @@ import unicodedata
 from itertools import chain, islice
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Split
 from vqa_pipe.pipeline.datasets.tables import Row
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Split
 
 
 def folded(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import tomllib
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,12 +10,12 @@ import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
-from vqa_pipe.pipeline import limits
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Sampling, Split, Track
-from vqa_pipe.pipeline.text.encoding import COMMON_ENCODINGS, read_text_file
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Sampling, Split, Track
+from vqa_pipe.pipeline.core.text_files import COMMON_ENCODINGS, read_toml
 
-Answers = Literal["from-0", "from-1", "letter", "text"]
+AnswerFormat = Literal["from-0", "from-1", "letter", "text"]
 Role = Literal["video", "question", "answer", "options", "id", "type", "task", "split", "start", "end"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Steps = Annotated[int, Meta(ge=1, le=limits.SLOTS_PER_CLIP)]
@@ -61,7 +60,7 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     subtitle_encoding: str | None = None
     subtitle_language: str | None = None
     frames_fps: Rate | None = None
-    answers: Answers | None = None
+    answers: AnswerFormat | None = None
     question_files: tuple[str, ...] = ()  # as --questions
     columns: dict[Role, str] = {}  # the names that a file of questions has for these
     layout: Layout = Layout()
@@ -114,13 +113,6 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         return msgspec.convert(msgspec.to_builtins(manifest) | given, Manifest)
     except msgspec.ValidationError as error:
         raise InputError(str(error)) from None
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text_file(path).replace("\u00a0", " "))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
 def _merged(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:

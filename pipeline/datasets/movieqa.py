@@ -11,14 +11,14 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.records import Clip, Cue, Dataset, Question, Split
+from vqa_pipe.pipeline.core.text_files import read_text_file
 from vqa_pipe.pipeline.datasets.captions import read_cues
 from vqa_pipe.pipeline.datasets.layout import require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_json
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.records import Clip, Cue, Dataset, Question, Split
-from vqa_pipe.pipeline.text.encoding import read_text_file
-from vqa_pipe.pipeline.video.sampling import TOLERANCE_SECONDS, frame_at
+from vqa_pipe.pipeline.media.sampling import TOLERANCE_SECONDS, frame_at
 
 _CLIP_NAME = re.compile(r"(\w+)\.sf-([0-9]{1,9})\.ef-([0-9]{1,9})\.video\.mp4")
 

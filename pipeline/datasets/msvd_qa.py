@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Dataset, Question
+from vqa_pipe.pipeline.core.text_files import read_text_file
 from vqa_pipe.pipeline.datasets.layout import split_files
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
 from vqa_pipe.pipeline.datasets.videos import clips_by_stem
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Dataset, Question
-from vqa_pipe.pipeline.text.encoding import read_text_file
 
 _TYPES = ("what", "who", "how", "when", "where")  # results are reported by the question's first word
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.records import Dataset, Question
 from vqa_pipe.pipeline.datasets.layout import split_files
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_table
 from vqa_pipe.pipeline.datasets.videos import clips_by_stem
-from vqa_pipe.pipeline.records import Dataset, Question
 
 _OPTIONS = ("a0", "a1", "a2", "a3", "a4")
 TYPE_GROUPS = {kind: kind[0] for kind in "CW CH TN TC DC DL DO".split()}  # causal, temporal and descriptive

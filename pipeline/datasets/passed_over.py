@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.records import Dataset
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.question_files import SUFFIXES as TABLE_SUFFIXES
 from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES, walk
-from vqa_pipe.pipeline.records import Dataset
-from vqa_pipe.pipeline.video.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix, videos_and_frames
+from vqa_pipe.pipeline.media.names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix, videos_and_frames
 
 
 def _reasons(suffixes: str, reason: str) -> dict[str, str]:

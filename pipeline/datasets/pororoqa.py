@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Clip, Dataset, Question
 from vqa_pipe.pipeline.datasets.captions import read_subtitle_text
 from vqa_pipe.pipeline.datasets.layout import Listing, inside_root, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Clip, Dataset, Question
+from vqa_pipe.pipeline.media.names import natural_key
 from vqa_pipe.pipeline.text.subtitles import strip_markup
-from vqa_pipe.pipeline.video.names import natural_key
 
 _OPTIONS = 5
 

@@ -8,12 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vqa_pipe.pipeline import limits
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.records import Split
+from vqa_pipe.pipeline.core.text_files import note_read
 from vqa_pipe.pipeline.datasets import tables
 from vqa_pipe.pipeline.datasets.tables import MissingColumns, Row, check_size, column_name, record
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.records import Split
-from vqa_pipe.pipeline.text.encoding import note_read
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx", ".parquet")
 SPLIT_NAMES: dict[str, Split] = {

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from vqa_pipe.pipeline.core.records import Dataset, Question, Split
 from vqa_pipe.pipeline.datasets.answers import Choice, option_indices
 from vqa_pipe.pipeline.datasets.choices import check_none_unread, question_and_options
 from vqa_pipe.pipeline.datasets.columns import NO_OPTIONS, Columns
@@ -14,7 +15,6 @@ from vqa_pipe.pipeline.datasets.manifest import Manifest, Role
 from vqa_pipe.pipeline.datasets.question_files import SPLIT_NAMES, Table
 from vqa_pipe.pipeline.datasets.tables import Row
 from vqa_pipe.pipeline.datasets.video_names import VideoFinder
-from vqa_pipe.pipeline.records import Dataset, Question, Split
 
 _LIKE_AN_ANSWER = re.compile(r"answer|correct|label|solution|truth|target|^ans$|^a$|^gt")
 

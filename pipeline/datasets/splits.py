@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline.records import Dataset, Question, Split
+from vqa_pipe.pipeline.core.records import Dataset, Question, Split
 
 
 def with_copies_together(dataset: Dataset, contents: Mapping[str, str]) -> list[Question]:

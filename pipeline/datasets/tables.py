@@ -12,9 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from vqa_pipe.pipeline import limits
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.text.encoding import one_line, read_text_file
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.text_files import one_line, read_text_file
 
 _SEPARATORS = "\t,;|"
 TITLE_ROWS = 50

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Clip, Dataset, Question, Split
 from vqa_pipe.pipeline.datasets.layout import Listing, inside_root, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_table
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Clip, Dataset, Question, Split
 
 _OPTIONS = ("a1", "a2", "a3", "a4", "a5")  # numbered from 1, though `answer` counts from 0
 _TASKS = {"action": _OPTIONS, "transition": _OPTIONS, "frameqa": (), "count": ()}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Clip, Cue, Dataset, Question
 from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
 from vqa_pipe.pipeline.datasets.layout import inside_root, require, split_files, under
 from vqa_pipe.pipeline.datasets.manifest import Layout, Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_json
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Clip, Cue, Dataset, Question
 from vqa_pipe.pipeline.text.subtitles import Subtitles, strip_markup
 
 _OPTIONS = ("a0", "a1", "a2", "a3", "a4")

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from vqa_pipe.pipeline.core.records import Clip
 from vqa_pipe.pipeline.datasets.layout import under
-from vqa_pipe.pipeline.records import Clip
-from vqa_pipe.pipeline.video.names import VIDEO_SUFFIXES, natural_key, suffix
+from vqa_pipe.pipeline.media.names import VIDEO_SUFFIXES, natural_key, suffix
 
 SUBTITLE_SUFFIXES = (
     ".srt",

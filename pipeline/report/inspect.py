@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.report.audit import audit
-from vqa_pipe.pipeline.report.console import info_rows
+from vqa_pipe.pipeline.report.lines import info_rows
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
 from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store, open_store
@@ -64,7 +64,7 @@ def _lengths(store: Store) -> dict[str, Any]:
     charts += _histogram("Clips by frames", "frames in the video", [seen.frames for seen in facts])
     if store.entries and store.settings.sampling == "midpoints":
         charts += _histogram("Clips by captions", "slots", [store.slots(clip) for clip in store.entries])
-    if store.text_root is None:
+    if store.text_metadata is None:
         return {"charts": charts, "unknown": []}
     text = store.stored_text
     corpus, own = text.corpus, text.corpus.question_sentences
@@ -83,7 +83,7 @@ def _clip(store: Store, clip_id: str, root: Root) -> dict[str, Any]:
     if clip_id not in store.entries:
         like = difflib.get_close_matches(clip_id, store.clip_ids[:5000], 1, 0)
         raise InputError(f"{store.url} has no clip {clip_id}" + (f"; it has one named {like[0]}" if like else ""))
-    clip, text = store.clip(clip_id), store.text() if store.text_root else None
+    clip, text = store.clip(clip_id), store.text() if store.text_metadata else None
     pictures, no_pictures = slot_pictures(store, clip_id, root, range(len(clip.features)))
     questions = [question for question in store.questions(include_missing=True) if clip_id in question.clips]
     return {

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from vqa_pipe.pipeline.atomic import write_bytes
-from vqa_pipe.pipeline.outputs import check_out
+from vqa_pipe.pipeline.core.atomic import write_bytes
+from vqa_pipe.pipeline.core.outputs import check_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,12 +4,12 @@ import io
 import os
 from collections.abc import Collection
 
-from vqa_pipe.pipeline.errors import ClipError, cause
-from vqa_pipe.pipeline.hashing import content_hash, stamp
+from vqa_pipe.pipeline.core.errors import ClipError, cause
+from vqa_pipe.pipeline.core.hashing import content_hash, stamp
+from vqa_pipe.pipeline.media.crop import crop
+from vqa_pipe.pipeline.media.fetch import open_video
 from vqa_pipe.pipeline.report.pages import data_url
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.video.fetch import open_video
-from vqa_pipe.pipeline.vision.crop import crop
 
 Root = str | os.PathLike[str] | None  # the dataset's folder; None for where it was when extracted
 

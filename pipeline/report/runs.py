@@ -9,13 +9,13 @@ from typing import Any
 
 from matplotlib.colors import TABLEAU_COLORS
 
+from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
+from vqa_pipe.pipeline.evaluation.evaluate import prediction, score
+from vqa_pipe.pipeline.evaluation.predictor import Predictor, checked_predictions
 from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
 from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
+from vqa_pipe.pipeline.report.score_lines import metric_of
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.attention import Explanation, explain
-from vqa_pipe.pipeline.training.console import metric_of
-from vqa_pipe.pipeline.training.evaluate import prediction, score
-from vqa_pipe.pipeline.training.predictor import Predictor, checked_beliefs
 from vqa_pipe.pipeline.training.train import StoreLike
 
 _EXAMPLES = 2  # right ones, and as many wrong ones
@@ -87,13 +87,16 @@ def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, de
     hardware = answerer.adopt(opened, device)
     unseen = predictor.scorable(opened, task, split)[1].questions
     questions = random.Random(0).sample(unseen, min(_SEARCHED, len(unseen)))
-    answers, beliefs = answerer.answers, checked_beliefs(predictor.runs[0], answerer, opened, questions, hardware)
-    is_right = answers.decide(beliefs, questions) == answers.targets(questions)
+    answers, predictions = (
+        answerer.answers,
+        checked_predictions(predictor.runs[0], answerer, opened, questions, hardware),
+    )
+    is_right = answers.decide(predictions, questions) == answers.targets(questions)
     examples = []
     for right in (True, False):
         for question in [each for each, mark in zip(questions, is_right, strict=True) if mark == right][:_EXAMPLES]:
             found = explain(answerer, opened, question, hardware)
-            answer = prediction(answers, question, found.decided, found.beliefs)
+            answer = prediction(answers, question, found.decided, found.predictions)
             examples.append({"right": right, "question": question, "answer": answer} | _drawn(found, opened, root))
     return examples
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.core.errors import InputError, cause
 
 METADATA = "zarr.json"
 _TEMPORARY = ".tmp-"

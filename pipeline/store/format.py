@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from vqa_pipe.pipeline.records import Facts, FrameSettings, Slots, Track
+from vqa_pipe.pipeline.core.records import FrameSettings, Slots, Track, VideoStats
 
 FORMAT = "vqa-pipe"
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ class Contents(Struct, frozen=True):
     text: bool = False
 
 
-class Root(Struct, frozen=True, kw_only=True):
+class StoreMetadata(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     dataset: str
@@ -57,7 +57,7 @@ class Root(Struct, frozen=True, kw_only=True):
         return self.origin.id if self.origin else None
 
 
-class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_defaults=True):
+class ClipEntry(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_defaults=True):
     """A complete clip: where its rows are, and what they were made from."""
 
     part: str
@@ -69,23 +69,23 @@ class Done(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_d
     content: str  # of their bytes
     slots: msgspec.Raw  # `Slots`, parsed only when the clip is read
     captions: tuple[str, ...] = ()
-    facts: Facts | None = None
+    facts: VideoStats | None = None
     size: int | None = None  # of its sources, in bytes
     track: Track | None = None
 
 
-class Failed(Struct, frozen=True, gc=False, tag="failed", tag_field="status", omit_defaults=True):
+class FailedEntry(Struct, frozen=True, gc=False, tag="failed", tag_field="status", omit_defaults=True):
     reason: str
     unlisted: bool = False  # the clip has left the dataset, so it is neither complete nor a failure
 
 
-UNLISTED = Failed("it is no longer in the dataset", unlisted=True)
+UNLISTED = FailedEntry("it is no longer in the dataset", unlisted=True)
 
 
-class Record(Struct):
+class PartMetadata(Struct):
     """A part's attributes. Of several entries for one clip, the one in the last part by name holds."""
 
-    clips: dict[str, Done | Failed]
+    clips: dict[str, ClipEntry | FailedEntry]
     rows: int = 0
     chunk_rows: int = 1
     shard_bytes: int = 0
@@ -93,7 +93,7 @@ class Record(Struct):
     dataset_root: str = ""  # where the videos were
 
 
-class TextRoot(Struct, frozen=True):
+class TextMetadata(Struct, frozen=True):
     """The attributes of `text/`: which of its groups are current."""
 
     tokens: str

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.records import FrameSettings, Question, Slots
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.records import FrameSettings, Question, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files, files_at
 from vqa_pipe.pipeline.store.format import (
     FORMAT,
@@ -21,12 +21,12 @@ from vqa_pipe.pipeline.store.format import (
     SHARD,
     TEXT,
     UNLISTED,
-    Done,
-    Failed,
+    ClipEntry,
+    FailedEntry,
     Node,
-    Record,
-    Root,
-    TextRoot,
+    PartMetadata,
+    StoreMetadata,
+    TextMetadata,
     checksum,
 )
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.store.text import Text
 
 log = logging.getLogger(__name__)
-_decode_record = msgspec.json.Decoder(Node[Record]).decode
+_decode_record = msgspec.json.Decoder(Node[PartMetadata]).decode
 _decode_slots = msgspec.json.Decoder(Slots).decode
 _CRC_BYTES = 4
 _MEND_COPY = "copy the store again, or run `vqa-pipe extract` to mend it"
@@ -66,7 +66,7 @@ def open_store(path: str | os.PathLike[str]) -> "Store":
     return store
 
 
-def read_root(files: Files) -> Root | None:
+def read_root(files: Files) -> StoreMetadata | None:
     """A store's description; None where nothing is yet. Anything that is not a store is an error."""
     not_a_store = InputError(f"{files.url} is not a vqa-pipe store, and is left as it is: name another path")
     try:
@@ -77,7 +77,7 @@ def read_root(files: Files) -> Root | None:
             raise not_a_store
         if attributes.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{files.url} has format version {attributes.get('format_version')}: upgrade vqa-pipe")
-        return msgspec.convert(attributes, Root)
+        return msgspec.convert(attributes, StoreMetadata)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         raise not_a_store from None
     except OSError as error:
@@ -87,14 +87,14 @@ def read_root(files: Files) -> Root | None:
 class Store:
     """The clips and text of a store. It lists only clips that are complete, and checks each as it is read."""
 
-    def __init__(self, files: Files, root: Root) -> None:
+    def __init__(self, files: Files, root: StoreMetadata) -> None:
         self.files, self.root = files, root
         self.url, self.dataset = files.url, root.dataset
-        self.entries: dict[str, Done] = {}
+        self.entries: dict[str, ClipEntry] = {}
         self.failures: dict[str, str] = {}  # clip id -> reason
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, PartMetadata] = {}
         self.unreadable_parts: list[str] = []
-        self.unlisted: dict[str, Done] = {}  # clips that have left the dataset, whose rows are still there
+        self.unlisted: dict[str, ClipEntry] = {}  # clips that have left the dataset, whose rows are still there
         self.lost: dict[str, str] = {}  # the failures whose rows were written, and have gone
         self._chunk_offsets: dict[str, np.ndarray] = {}
         if root.parts:
@@ -105,8 +105,8 @@ class Store:
         sizes = self.files.sizes(group)
         folders = sorted(filter(PART_NAME.fullmatch, {name.partition("/")[0] for name in sizes}))
         parts = [part for part in folders if f"{part}/{METADATA}" in sizes]
-        latest: dict[str, Done | Failed] = {}
-        before_unlisting: dict[str, Done | Failed] = {}
+        latest: dict[str, ClipEntry | FailedEntry] = {}
+        before_unlisting: dict[str, ClipEntry | FailedEntry] = {}
         for part, data in zip(
             parts, self.files.read_all([f"{group}/{part}/{METADATA}" for part in parts]), strict=True
         ):
@@ -127,13 +127,13 @@ class Store:
                 latest.pop(clip_id, None)
                 self.failures[clip_id] = self.lost[clip_id] = f"{group}/{part} is missing"
         for clip_id, entry in sorted(latest.items()):
-            if isinstance(entry, Done) and entry.part in whole:
+            if isinstance(entry, ClipEntry) and entry.part in whole:
                 self.entries[clip_id] = entry
-            elif isinstance(entry, Done):
+            elif isinstance(entry, ClipEntry):
                 self.failures[clip_id] = self.lost[clip_id] = f"{group}/{entry.part}/{SHARD} is missing or cut short"
             elif not entry.unlisted:
                 self.failures[clip_id] = entry.reason
-            elif isinstance(former := before_unlisting.get(clip_id), Done) and former.part in whole:
+            elif isinstance(former := before_unlisting.get(clip_id), ClipEntry) and former.part in whole:
                 self.unlisted[clip_id] = former
 
     def check_complete(self) -> None:
@@ -165,7 +165,7 @@ class Store:
             return self.root.origin.root
         return next(filter(None, (record.dataset_root for record in reversed(self.records.values()))), "")
 
-    def entries_with_unlisted(self) -> dict[str, Done]:
+    def entries_with_unlisted(self) -> dict[str, ClipEntry]:
         """Every clip whose rows are here, whether or not it is still in the dataset."""
         return self.unlisted | self.entries
 
@@ -197,7 +197,7 @@ class Store:
         times = np.array(slots.times, np.float64)
         return StoredClip(clip_id, features, np.array(slots.frame_indices), times, sources, list(entry.captions))
 
-    def read(self, entry: Done) -> tuple[np.ndarray, Slots]:
+    def read(self, entry: ClipEntry) -> tuple[np.ndarray, Slots]:
         """An entry's rows and slots, checked against its checksum."""
         with suppress(FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):
             features, slots = self._rows(entry), _decode_slots(entry.slots)
@@ -205,14 +205,14 @@ class Store:
                 return features, slots
         raise Damaged(f"{self.url}: part {entry.part} is damaged")
 
-    def _entry(self, clip_id: str) -> Done:
+    def _entry(self, clip_id: str) -> ClipEntry:
         if clip_id in self.failures:
             raise KeyError(f"clip {clip_id} failed: {self.failures[clip_id]}")
         if clip_id not in self.entries:
             raise KeyError(f"{self.url} has no clip {clip_id}")
         return self.entries[clip_id]
 
-    def _rows(self, entry: Done) -> np.ndarray:
+    def _rows(self, entry: ClipEntry) -> np.ndarray:
         """One range read, several times faster than Zarr's general reader."""
         record, settings = self.records[entry.part], self.settings
         shard = f"{self.root.parts}/{entry.part}/{SHARD}"
@@ -232,27 +232,27 @@ class Store:
         return rows.reshape(-1, settings.width)[skipped : skipped + entry.stop - entry.start]
 
     @cached_property
-    def text_root(self) -> TextRoot | None:
+    def text_metadata(self) -> TextMetadata | None:
         try:
-            return msgspec.json.decode(self.files.read(f"{TEXT}/{METADATA}"), type=Node[TextRoot | None]).attributes
+            return msgspec.json.decode(self.files.read(f"{TEXT}/{METADATA}"), type=Node[TextMetadata | None]).attributes
         except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return None
 
     @property
     def training(self) -> dict[str, Any]:
         """The `[training]` table of the manifest that the store was made from."""
-        return self.text_root.training if self.text_root else {}
+        return self.text_metadata.training if self.text_metadata else {}
 
     @cached_property
     def stored_text(self) -> "Text":
         """The text as last written, which may be older than the clips."""
         from vqa_pipe.pipeline.store.text import read_text
 
-        if self.text_root is None and self.root.contents.text:
+        if self.text_metadata is None and self.root.contents.text:
             raise Damaged(f"{self.url} lacks its text: {_MEND_COPY}")
-        if self.text_root is None:
+        if self.text_metadata is None:
             raise InputError(f"{self.url} holds no text: run `vqa-pipe extract` without --stages")
-        return read_text(self.files, self.text_root)
+        return read_text(self.files, self.text_metadata)
 
     def text(self) -> "Text":
         """Tokens, flags and word vectors, which are known to belong to the stored clips."""
@@ -263,7 +263,7 @@ class Store:
 
     def questions(self, include_missing: bool = False) -> list[Question]:
         """The questions whose clips are all complete; all with `include_missing`, or in a store of text alone."""
-        if self.text_root is None and not self.root.contents.text:
+        if self.text_metadata is None and not self.root.contents.text:
             return []
         questions = self.stored_text.questions
         if include_missing or self.root.settings is None:
@@ -288,5 +288,5 @@ class Store:
             "failed": [{"clip": clip, "reason": reason} for clip, reason in self.failures.items()],
             "settings": msgspec.to_builtins(self.root.settings),
             "made_with": {key: sorted(values) for key, values in made_with.items()},
-            "text": self.text_root.summary if self.text_root else None,
+            "text": self.text_metadata.summary if self.text_metadata else None,
         }

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from vqa_pipe.pipeline.hashing import fingerprint
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.hashing import fingerprint
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.arrays import decode_group, encode_group
 from vqa_pipe.pipeline.store.files import METADATA, Files
-from vqa_pipe.pipeline.store.format import TEXT, TextRoot, group_metadata
+from vqa_pipe.pipeline.store.format import TEXT, TextMetadata, group_metadata
 from vqa_pipe.pipeline.store.reader import Damaged
 from vqa_pipe.pipeline.store.writer import writing
 from vqa_pipe.pipeline.text.corpus import Corpus
@@ -32,7 +32,7 @@ class Text:
 
     corpus: Corpus
     vectors: np.ndarray | None  # float32 [vocabulary, width], NaN where a word has none
-    root: TextRoot
+    root: TextMetadata
 
     def __post_init__(self) -> None:
         self.vocabulary, self.questions = self.corpus.vocabulary, self.corpus.questions
@@ -81,18 +81,18 @@ class Text:
         return tokens
 
 
-def read_text(files: Files, root: TextRoot) -> Text:
+def read_text(files: Files, root: TextMetadata) -> Text:
     return Text(read_corpus(files, root), read_vectors(files, root), root)
 
 
-def read_corpus(files: Files, root: TextRoot) -> Corpus:
+def read_corpus(files: Files, root: TextMetadata) -> Corpus:
     arrays = _read_group(files, root.tokens)
     fields: dict[str, Any] = {name: Ragged(arrays[name], arrays[f"{name}_offsets"]) for name in _RAGGED}
     fields |= {name: msgspec.json.decode(arrays[name].tobytes(), type=kind) for name, kind in _JSON.items()}
     return Corpus(word_flags=arrays["word_flags"], **fields)
 
 
-def read_vectors(files: Files, root: TextRoot) -> np.ndarray | None:
+def read_vectors(files: Files, root: TextMetadata) -> np.ndarray | None:
     return _read_group(files, root.vectors).get("vectors")
 
 
@@ -105,7 +105,7 @@ def _read_group(files: Files, group: str) -> dict[str, np.ndarray]:
         raise Damaged(f"{files.url}: {TEXT}/{group} is damaged; `vqa-pipe extract` makes it again") from None
 
 
-def write_text(files: Files, text: Text, old: TextRoot | None) -> None:
+def write_text(files: Files, text: Text, old: TextMetadata | None) -> None:
     """Publish the groups that are missing or damaged, switch to them in one step, and drop those they replace."""
     corpus, root = text.corpus, text.root
     tokens = {name: np.frombuffer(msgspec.json.encode(getattr(corpus, name)), np.uint8) for name in _JSON}

@@ -4,9 +4,9 @@ import logging
 import os
 from dataclasses import dataclass
 
-from vqa_pipe.pipeline.errors import Stopped
+from vqa_pipe.pipeline.core.errors import Stopped
 from vqa_pipe.pipeline.store.files import METADATA
-from vqa_pipe.pipeline.store.format import SHARD, TEXT, Failed
+from vqa_pipe.pipeline.store.format import SHARD, TEXT, FailedEntry
 from vqa_pipe.pipeline.store.reader import Damaged, Store, open_store
 from vqa_pipe.pipeline.store.writer import PartWriter
 
@@ -33,7 +33,7 @@ def verify(path: str | os.PathLike[str]) -> Verification:
     found = {clip: f"{_DAMAGED}: {reason}" for clip, reason in (store.lost | _damaged_clips(store)).items()}
     if found and not store.missing_parts:  # a copy may be under way, and a mark would hide what it brings
         try:
-            PartWriter.after(store).write({clip: Failed(reason) for clip, reason in found.items()})
+            PartWriter.after(store).write({clip: FailedEntry(reason) for clip, reason in found.items()})
         except Stopped as error:
             log.warning("the damaged clips could not be marked: %s", error)
     damaged = {clip: reason for clip, reason in store.failures.items() if reason.startswith(_DAMAGED)} | found
@@ -74,7 +74,7 @@ def _other_problems(store: Store) -> list[str]:
         f"{store.root.parts}/{part}/{METADATA} is missing or unreadable; `vqa-pipe extract` redoes its clips"
         for part in sorted({*store.unreadable_parts, *store.missing_parts})
     ]
-    if store.text_root is not None or store.root.contents.text:
+    if store.text_metadata is not None or store.root.contents.text:
         try:
             _ = store.stored_text
         except Damaged as error:

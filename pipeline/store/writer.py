@@ -9,19 +9,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.records import Facts, Slots, Track
+from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
+from vqa_pipe.pipeline.core.records import Slots, Track, VideoStats
 from vqa_pipe.pipeline.store.files import METADATA, Files
 from vqa_pipe.pipeline.store.format import (
     GROUP_NAME,
     PART_NAME,
     SHARD,
     TEXT,
+    ClipEntry,
     Contents,
-    Done,
-    Failed,
-    Record,
-    Root,
+    FailedEntry,
+    PartMetadata,
+    StoreMetadata,
     checksum,
     group_metadata,
 )
@@ -33,7 +33,7 @@ _MOST_CHUNK_ROWS = 256
 
 @dataclass(frozen=True)
 class Computed:
-    """A clip ready to be stored; `Done` says what the fingerprints are."""
+    """A clip ready to be stored; `ClipEntry` says what the fingerprints are."""
 
     features: np.ndarray
     slots: Slots
@@ -41,7 +41,7 @@ class Computed:
     plan: str
     stamp: str
     content: str
-    facts: Facts | None = None
+    facts: VideoStats | None = None
     size: int | None = None
     track: Track | None = None
 
@@ -58,10 +58,10 @@ def writing(files: Files) -> Iterator[None]:
 
 def prepare_store(
     files: Files,
-    root: Root,
+    root: StoreMetadata,
     overwrite: bool = False,
     opened: Store | None = None,
-    seen: Root | None = None,
+    seen: StoreMetadata | None = None,
     anew: bool = False,
 ) -> Store:
     """Make `root` the store's description, and drop whatever was made under another.
@@ -99,7 +99,7 @@ def prepare_store(
         return store
 
 
-def reopen(files: Files, root: Root) -> Root:
+def reopen(files: Files, root: StoreMetadata) -> StoreMetadata:
     """The store's description now, unless another command has given the store to other settings or another dataset."""
     now = read_root(files)
     if now is None or now.dataset_id != root.dataset_id or root.parts not in (None, now.parts):
@@ -117,13 +117,13 @@ def record_contents(store: Store, mended: bool) -> bool:
     for record in store.records.values():
         for clip_id, entry in record.clips.items():
             current = store.entries.get(clip_id)
-            if entry is not current and isinstance(entry, Done) and not _serves_the_same(entry, current):
+            if entry is not current and isinstance(entry, ClipEntry) and not _serves_the_same(entry, current):
                 outdated.add(clip_id)
     replaced = dict(old.replaced)
     for part, record in store.records.items():
         replaced |= {clip_id: max(part, replaced.get(clip_id, "")) for clip_id in outdated & record.clips.keys()}
     parts = tuple(sorted({*store.records, *(() if mended else store.missing_parts)}))
-    contents = Contents(parts, dict(sorted(replaced.items())), old.text or store.text_root is not None)
+    contents = Contents(parts, dict(sorted(replaced.items())), old.text or store.text_metadata is not None)
     if contents == old:
         return True
     with writing(store.files):
@@ -133,7 +133,7 @@ def record_contents(store: Store, mended: bool) -> bool:
     return set(filter(PART_NAME.fullmatch, now)) <= {*store.records, *store.unreadable_parts}
 
 
-def _serves_the_same(entry: Done, current: Done | None) -> bool:
+def _serves_the_same(entry: ClipEntry, current: ClipEntry | None) -> bool:
     return current is not None and (entry.checksum, entry.captions) == (current.checksum, current.captions)
 
 
@@ -142,7 +142,7 @@ class PartWriter:
     """Adds parts that supersede all those that the store held when this writer was made."""
 
     files: Files
-    root: Root
+    root: StoreMetadata
     generation: int
 
     @classmethod
@@ -151,23 +151,23 @@ class PartWriter:
         newest = max([*store.records, *contents.parts, *contents.replaced.values()], default="0").partition("-")[0]
         return cls(store.files, replace(store.root, contents=Contents()), int(newest) + 1)
 
-    def is_as_new(self, entry: Done) -> bool:
+    def is_as_new(self, entry: ClipEntry) -> bool:
         """Whether this writer, or a later one, computed the entry's rows."""
         return entry.part >= f"{self.generation:06d}"
 
     def write(
         self,
-        clips: Mapping[str, Computed | Done | Failed],
+        clips: Mapping[str, Computed | ClipEntry | FailedEntry],
         made_with: dict[str, str] | None = None,
         dataset_root: str = "",
     ) -> None:
-        """Publish one part. A `Done` amends a clip's entry, and leaves its rows where they are."""
+        """Publish one part. A `ClipEntry` amends a clip's entry, and leaves its rows where they are."""
         from vqa_pipe.pipeline.store.arrays import encode_part
 
         settings = self.root.settings
         assert settings is not None
         part = f"{self.generation:06d}-{uuid.uuid4().hex[:16]}"
-        record = Record({}, made_with=made_with or {}, dataset_root=dataset_root)
+        record = PartMetadata({}, made_with=made_with or {}, dataset_root=dataset_root)
         record.chunk_rows = min(settings.frames or _MIDPOINT_CHUNK_ROWS, _MOST_CHUNK_ROWS)
         blocks = [np.empty((0, settings.width), settings.dtype)]
         for clip_id, clip in clips.items():
@@ -176,7 +176,9 @@ class PartWriter:
                 start, record.rows = record.rows, record.rows + len(clip.features)
                 slots = msgspec.Raw(msgspec.json.encode(clip.slots))
                 hashes = checksum(blocks[-1], clip.slots), clip.plan, clip.stamp, clip.content
-                clip = Done(part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size, clip.track)
+                clip = ClipEntry(
+                    part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size, clip.track
+                )
             record.clips[clip_id] = clip
         metadata, shard = encode_part(np.concatenate(blocks), record.chunk_rows)
         record.shard_bytes = len(shard)

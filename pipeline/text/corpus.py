@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vqa_pipe.pipeline.hashing import fingerprint
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.hashing import fingerprint
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.text.flags import match_flags, match_keys, word_flags
 from vqa_pipe.pipeline.text.ragged import Ragged
 from vqa_pipe.pipeline.text.tokens import tokenise

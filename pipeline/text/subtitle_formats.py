@@ -5,12 +5,14 @@ import json
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vqa_pipe.pipeline import limits
-from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError, cause
 from vqa_pipe.pipeline.text.subtitles import RawCue, Subtitles, ass_lines, parse_subtitles, tidy
-from vqa_pipe.pipeline.text.tracks import track_cues
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 FrameRate = Callable[[], float | None]  # the video's, which is looked up only if the subtitles count frames
 
@@ -80,3 +82,18 @@ _FORMATS = {
     "MicroDVD": (r"\{ *\d+ *\} *\{", rf"^(?!{_MICRODVD_RATE}) *\{{.*", _microdvd),
     "Whisper's JSON": (r"\{\s*\"|\[\s*\{", r"(?!)", _whisper),
 }
+
+
+def track_cues(container: "InputContainer", stream: Any) -> list[RawCue]:
+    """FFmpeg decodes every kind of text to an ASS event, whose ninth field is the text."""
+    import av
+
+    origin, cues = (container.start_time or 0) / av.time_base if container.streams.video else 0, list[RawCue]()
+    for packet in container.demux(stream):
+        if packet.size and packet.pts is not None and len(cues) <= limits.SLOTS_PER_CLIP:
+            start = float(packet.pts * packet.time_base) - origin
+            end = start + float((packet.duration or 0) * packet.time_base)
+            for event in packet.decode():
+                lines = ass_lines(event.ass.decode().split(",", 8)[-1])
+                cues.append(RawCue(f"cue {len(cues) + 1}", round(start, 3), round(end, 3), lines))
+    return cues

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import pysrt
 
-from vqa_pipe.pipeline import limits
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Cue
-from vqa_pipe.pipeline.text.encoding import one_line
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Cue
+from vqa_pipe.pipeline.core.text_files import one_line
 
 _TIME = r"(-?)(?:(\d{1,4}) ?: ?)?(\d{1,4}) ?: ?(\d{1,3})(?:([,.:]) ?(\d{1,9}))?"
 _ARROW = r"(?:-{1,3} ?(?:>|&gt;)|[–—]>|→)"

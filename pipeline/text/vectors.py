@@ -16,9 +16,9 @@ from typing import IO
 
 import numpy as np
 
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.hashing import stamp
-from vqa_pipe.pipeline.hub import cached_file, hub_file
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.hashing import stamp
+from vqa_pipe.pipeline.core.hub import cached_file, hub_file
 
 NONE = "none"
 _REPOSITORY = "stanfordnlp/glove"

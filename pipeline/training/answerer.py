@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from vqa_pipe.models import mdam, sta
 from vqa_pipe.models.layers import WordVectors
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import FrameSettings, Question
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import FrameSettings, Question
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.answers import Answers
+from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.batches import load, story_batches
 from vqa_pipe.pipeline.training.dataset import QuestionDataset
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
@@ -27,11 +27,11 @@ VARIANTS = {"mdam": mdam.VARIANTS, "sta": sta.VARIANTS}
 _STANDARDIZE_STORIES = 256
 
 
-class Card(Versioned, frozen=True, kw_only=True):
+class CheckpointMetadata(Versioned, frozen=True, kw_only=True):
     """A checkpoint's description of itself."""
 
     recipe: Recipe
-    answers: Answers
+    answers: AnswerSpace
     vocabulary: Vocabulary
     word_vectors: str
     frames: FrameSettings | None  # None if the store held text alone
@@ -56,16 +56,18 @@ def check_inputs(store: Store, recipe: Recipe) -> None:
 
 
 class Answerer:
-    def __init__(self, card: Card, pretrained: torch.Tensor) -> None:
-        self.card, self.recipe, self.answers = card, card.recipe, card.answers
-        self.words = WordVectors(len(card.vocabulary.learned), pretrained)
-        settings = msgspec.structs.asdict(card.recipe) | {"features": card.frames.width if card.frames else 0}
+    def __init__(self, metadata: CheckpointMetadata, pretrained: torch.Tensor) -> None:
+        self.metadata, self.recipe, self.answers = metadata, metadata.recipe, metadata.answers
+        self.words = WordVectors(len(metadata.vocabulary.learned), pretrained)
+        settings = msgspec.structs.asdict(metadata.recipe) | {
+            "features": metadata.frames.width if metadata.frames else 0
+        }
         self.model: mdam.MDAM | sta.STA
-        if isinstance(card.recipe, MDAMRecipe):
+        if isinstance(metadata.recipe, MDAMRecipe):
             self.config: mdam.MDAMConfig | sta.STAConfig = msgspec.convert(settings, mdam.MDAMConfig)
             self.model = mdam.MDAM(self.config, self.words)
         else:
-            settings |= {"decoder": card.answers.kind, "classes": len(card.answers.classes)}
+            settings |= {"decoder": metadata.answers.kind, "classes": len(metadata.answers.classes)}
             self.config = msgspec.convert(settings, sta.STAConfig)
             self.model = sta.STA(self.config, self.words)
 
@@ -74,9 +76,9 @@ class Answerer:
         """An untrained model, whose every choice comes from the training split and the seed."""
         assert task.kind is not None
         text, training = store.text(), task.labelled("train")
-        card = Card(
+        metadata = CheckpointMetadata(
             recipe=recipe,
-            answers=Answers.of(task.kind, training),
+            answers=AnswerSpace.of(task.kind, training),
             vocabulary=Vocabulary.of(text, training, "captions" in inputs_of(recipe)),
             word_vectors=text.word_vectors,
             frames=store.root.settings,
@@ -84,7 +86,7 @@ class Answerer:
         )
         vectors = torch.empty(0, recipe.word_width) if text.vectors is None else torch.tensor(text.vectors[text.found])
         torch.manual_seed(recipe.seed)
-        answerer = cls(card, vectors)
+        answerer = cls(metadata, vectors)
         if recipe.standardize and "frames" in answerer.model.inputs:
             dataset = answerer.dataset(store, training, Hardware.choose("cpu", cache_gb=0))
             stories = list(dict.fromkeys(question.clips for question in training))
@@ -94,21 +96,21 @@ class Answerer:
 
     @classmethod
     def load(cls, path: Path) -> "Answerer":
-        card, tensors = read_tensors(path, Card)
+        metadata, tensors = read_tensors(path, CheckpointMetadata)
         with reading(path):
             with torch.random.fork_rng([]):  # quicker than the meta device, which imports torch's compiler
-                answerer = cls(card, tensors[_pretrained_name(card)])
+                answerer = cls(metadata, tensors[_pretrained_name(metadata)])
             answerer.model.eval().load_state_dict(tensors, assign=True)
         return answerer
 
     def save(self, path: Path) -> None:
-        write_tensors(path, self.card, self.model.state_dict())
+        write_tensors(path, self.metadata, self.model.state_dict())
 
     def adopt(self, store: Store, device: str = "auto") -> Hardware:
         """Get ready to answer on a store that may not be the one trained on, or refuse it."""
         check_inputs(store, self.recipe)
-        if "frames" in self.model.inputs and self.card.frames:
-            ours, theirs = _comparable(self.card.frames), _comparable(store.settings)
+        if "frames" in self.model.inputs and self.metadata.frames:
+            ours, theirs = _comparable(self.metadata.frames), _comparable(store.settings)
             if differences := [
                 f"{name} {theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]
             ]:
@@ -116,8 +118,8 @@ class Answerer:
                     f"{store.url} was not made as the training store was ({'; '.join(differences[:2])}): "
                     "extract it with the same settings"
                 )
-        vocabulary, vectors = self.card.vocabulary.extended(self.words.pretrained.cpu().numpy(), store.text())
-        self.card = msgspec.structs.replace(self.card, vocabulary=vocabulary)
+        vocabulary, vectors = self.metadata.vocabulary.extended(self.words.pretrained.cpu().numpy(), store.text())
+        self.metadata = msgspec.structs.replace(self.metadata, vocabulary=vocabulary)
         self.words.pretrained = torch.from_numpy(vectors).to(self.words.learned.device)
         return Hardware.choose(device, self.recipe.precision, cache_gb=0)
 
@@ -125,7 +127,7 @@ class Answerer:
         return QuestionDataset(
             store,
             questions,
-            vocabulary=self.card.vocabulary,
+            vocabulary=self.metadata.vocabulary,
             inputs=self.model.inputs,
             story=self.recipe.story,
             story_length=self.recipe.story_length,
@@ -134,8 +136,8 @@ class Answerer:
         )
 
     @torch.no_grad()
-    def beliefs(self, dataset: QuestionDataset, hardware: Hardware, first: int = 0) -> np.ndarray:
-        """[questions, options or classes or 1] for the dataset's questions from `first` on; see `Answers`.
+    def predictions(self, dataset: QuestionDataset, hardware: Hardware, first: int = 0) -> np.ndarray:
+        """[questions, options or classes or 1] for the dataset's questions from `first` on; see `AnswerSpace`.
 
         They are computed in fp32, so that a score does not depend on the machine, and rounding makes no ties.
         """
@@ -146,7 +148,7 @@ class Answerer:
         parts = []
         for batch, _ in load(dataset, [[first + index for index in batch] for batch in batches]):
             scores = self.model(batch).scores
-            parts.append(F.pad(self.answers.beliefs(scores), (0, max(0, most_options - scores.shape[1]))))
+            parts.append(F.pad(self.answers.predictions(scores), (0, max(0, most_options - scores.shape[1]))))
         return torch.cat(parts).cpu().numpy()[np.concatenate(batches).argsort()]
 
 
@@ -156,5 +158,5 @@ def _comparable(settings: FrameSettings) -> dict[str, Any]:
     return msgspec.to_builtins(settings) | {"weights_file": None} | unnamed
 
 
-def _pretrained_name(card: Card) -> str:
-    return "sentences.words.pretrained" if card.recipe.model == "mdam" else "words.pretrained"
+def _pretrained_name(metadata: CheckpointMetadata) -> str:
+    return "sentences.words.pretrained" if metadata.recipe.model == "mdam" else "words.pretrained"

@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
-from vqa_pipe.pipeline.hashing import fingerprint
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.hashing import fingerprint
+from vqa_pipe.pipeline.core.records import Question
 
-Kind = Literal["choice", "count", "word"]
+AnswerKind = Literal["choice", "count", "word"]
 Loss = Callable[[Tensor, Tensor], Tensor]
 _TIE = 1e-5  # equal inputs can differ by this share, as a matrix product rounds its rows differently
 _HIGHEST_COUNT = 10  # TGIF-QA's; a dataset that counts further raises it
 
 
-def kind_of(question: Question) -> Kind | None:
+def kind_of(question: Question) -> AnswerKind | None:
     """None for an open question with no label, which could be of either kind."""
     if question.options:
         return "choice"
@@ -30,15 +30,15 @@ def best_answers(probabilities: np.ndarray) -> np.ndarray:
     return probabilities >= probabilities.max(-1, keepdims=True) * (1 - _TIE)
 
 
-class Answers(Struct, frozen=True):
-    """What a model can answer. Its *beliefs* are probabilities of options or classes, or an unrounded count."""
+class AnswerSpace(Struct, frozen=True):
+    """What a model can answer. Its *predictions* are probabilities of options or classes, or an unrounded count."""
 
-    kind: Kind
+    kind: AnswerKind
     classes: tuple[str, ...] = ()
     highest_count: int = _HIGHEST_COUNT
 
     @classmethod
-    def of(cls, kind: Kind, training: Sequence[Question]) -> "Answers":
+    def of(cls, kind: AnswerKind, training: Sequence[Question]) -> "AnswerSpace":
         labels = {question.answer for question in training}
         if kind == "word":
             return cls(kind, tuple(sorted(map(str, labels))))
@@ -57,37 +57,37 @@ class Answers(Struct, frozen=True):
         numbers: dict[object, int] = {word: number for number, word in enumerate(self.classes)}
         return np.array([numbers.get(question.answer, -1) for question in questions], np.int64)
 
-    def beliefs(self, scores: Tensor) -> Tensor:
+    def predictions(self, scores: Tensor) -> Tensor:
         return scores if self.kind == "count" else scores.softmax(1)
 
-    def counts(self, beliefs: np.ndarray) -> np.ndarray:
-        return beliefs[:, 0].round().clip(0, self.highest_count).astype(np.int64)
+    def counts(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions[:, 0].round().clip(0, self.highest_count).astype(np.int64)
 
-    def decide(self, beliefs: np.ndarray, questions: Sequence[Question]) -> np.ndarray:
+    def decide(self, predictions: np.ndarray, questions: Sequence[Question]) -> np.ndarray:
         """One answer for each question. A hash of its id breaks a tie, so no place in the list is favoured."""
         if self.kind == "count":
-            return self.counts(beliefs)
-        best, decided = best_answers(beliefs), beliefs.argmax(1)
+            return self.counts(predictions)
+        best, decided = best_answers(predictions), predictions.argmax(1)
         for row in np.flatnonzero(best.sum(1) > 1).tolist():
             tied = np.flatnonzero(best[row])
             decided[row] = tied[int(fingerprint(questions[row].id), 16) % len(tied)]
         return decided
 
-    def marks(self, beliefs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def per_question_scores(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Each question's share of the metric: its squared error, or the chance of being right if ties are drawn."""
         if self.kind == "count":
-            return (self.counts(beliefs) - targets.astype(float)) ** 2
-        best = best_answers(beliefs)
+            return (self.counts(predictions) - targets.astype(float)) ** 2
+        best = best_answers(predictions)
         return (best[np.arange(len(targets)), targets] & (targets >= 0)) / best.sum(1)
 
-    def judge(self, beliefs: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
+    def metric_and_loss(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[float, float]:
         """The metric, and a smooth loss that breaks its ties: log loss, or the unrounded squared error."""
         if self.kind == "count":
-            losses = (beliefs[:, 0] - targets) ** 2
+            losses = (predictions[:, 0] - targets) ** 2
         else:
-            given = np.where(targets >= 0, beliefs[np.arange(len(targets)), targets], 0)
+            given = np.where(targets >= 0, predictions[np.arange(len(targets)), targets], 0)
             losses = -np.log(given.clip(1e-9))
-        return float(self.marks(beliefs, targets).mean()), float(losses.mean())
+        return float(self.per_question_scores(predictions, targets).mean()), float(losses.mean())
 
     def cost(self, metric: float) -> float:
         """The metric, turned so that less is better."""

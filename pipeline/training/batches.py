@@ -8,10 +8,10 @@ from itertools import islice
 import numpy as np
 
 from vqa_pipe.models.batch import Batch
-from vqa_pipe.pipeline.devices import start_thread
-from vqa_pipe.pipeline.errors import Stopped, cause
-from vqa_pipe.pipeline.interruption import stop_if_unwanted
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.devices import start_thread
+from vqa_pipe.pipeline.core.errors import Stopped, cause
+from vqa_pipe.pipeline.core.interruption import stop_if_unwanted
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate
 
 _AHEAD = 4  # batches, each in a thread of its own, which hides a slow disk or an object store

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Ragged, Sentences
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Sentences, SequenceLayout
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.text import Tokens
 from vqa_pipe.pipeline.training.recipe import StoryMode
@@ -163,8 +163,8 @@ class QuestionDataset(Dataset[Example]):
         return Words(np.insert(ids, blanks, 0), np.insert(flags, blanks, 0, 0), [max(1, n) for n in lengths])
 
 
-def _ragged(lengths: Sequence[int]) -> Ragged:
-    return Ragged(torch.tensor(lengths, dtype=torch.int64))
+def _ragged(lengths: Sequence[int]) -> SequenceLayout:
+    return SequenceLayout(torch.tensor(lengths, dtype=torch.int64))
 
 
 def _sentences(parts: Sequence[Words | None]) -> Sentences | None:

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vqa_pipe.pipeline.atomic import replacing, write_bytes
-from vqa_pipe.pipeline.errors import InputError, cause
+from vqa_pipe.pipeline.core.atomic import replacing, write_bytes
+from vqa_pipe.pipeline.core.errors import InputError, cause
 
 FORMAT_VERSION = 1
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from vqa_pipe.pipeline.devices import choose_device, is_out_of_memory, true_fp32
-from vqa_pipe.pipeline.errors import Stopped
-from vqa_pipe.pipeline.vision.onednn import has_bf16
+from vqa_pipe.pipeline.core.devices import choose_device, is_out_of_memory, true_fp32
+from vqa_pipe.pipeline.core.errors import Stopped
+from vqa_pipe.pipeline.encoders.resnet.onednn import has_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HOST_CACHE_GB = 2  # past this, the operating system's own cache serves nearly as well

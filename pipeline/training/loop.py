@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import field
 from torch import Tensor
 
 from vqa_pipe.models.batch import Batch
-from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.core.errors import InputError, Stopped
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.answerer import Answerer, Card
-from vqa_pipe.pipeline.training.answers import LOSSES, Kind
+from vqa_pipe.pipeline.training.answerer import Answerer, CheckpointMetadata
+from vqa_pipe.pipeline.training.answers import LOSSES, AnswerKind
 from vqa_pipe.pipeline.training.batches import load, shuffled_batches
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
@@ -44,12 +45,12 @@ class Phase:
 class Progress(Versioned, frozen=True, kw_only=True):
     """What the last checkpoint says beside its tensors."""
 
-    card: Card
+    metadata: CheckpointMetadata = field(name="card")
     history: list[Epoch]
     scaler: dict[str, Any]
 
 
-def phases(recipe: Recipe, kind: Kind) -> list[Phase]:
+def phases(recipe: Recipe, kind: AnswerKind) -> list[Phase]:
     end = recipe.epochs + 1
     if not isinstance(recipe, MDAMRecipe):
         return [Phase(_STA_LOSSES[kind], recipe.learning_rate, range(1, end))]
@@ -106,9 +107,9 @@ class Trainer:
         """One pass over the training questions, and then validation."""
         started = time.perf_counter()
         loss, waited = self._learn(phase, epoch)
-        beliefs = self.answerer.beliefs(self.dataset, self.hardware, first=len(self.training))
-        self._check_finite(np.abs(beliefs).max(), epoch)
-        score, val_loss = self.answers.judge(beliefs, self.targets[len(self.training) :])
+        predictions = self.answerer.predictions(self.dataset, self.hardware, first=len(self.training))
+        self._check_finite(np.abs(predictions).max(), epoch)
+        score, val_loss = self.answers.metric_and_loss(predictions, self.targets[len(self.training) :])
         name = f"val_{self.answers.metric}"
         earlier = [(self.answers.cost(float(line[name])), float(line["val_loss"])) for line in self.history]
         return {
@@ -168,7 +169,7 @@ class Trainer:
         if len(self.history) < self.recipe.epochs:  # twice the model's size, and of no use once the run is over
             for index, state in self.optimizer.state_dict()["state"].items():
                 tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
-        progress = Progress(card=self.answerer.card, history=self.history, scaler=self.scaler.state_dict())
+        progress = Progress(metadata=self.answerer.metadata, history=self.history, scaler=self.scaler.state_dict())
         write_tensors(run.last, progress, tensors)
 
     def _restore(self, run: Run) -> None:

@@ -13,11 +13,11 @@ from typing import IO
 
 import msgspec
 
-from vqa_pipe.pipeline.atomic import sweep, write_bytes
-from vqa_pipe.pipeline.errors import InputError, cause
-from vqa_pipe.pipeline.hashing import content_hash
-from vqa_pipe.pipeline.interruption import stop_if_unwanted
-from vqa_pipe.pipeline.outputs import check_out
+from vqa_pipe.pipeline.core.atomic import sweep, write_bytes
+from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.hashing import content_hash
+from vqa_pipe.pipeline.core.interruption import stop_if_unwanted
+from vqa_pipe.pipeline.core.outputs import check_out
 from vqa_pipe.pipeline.training.files import Versioned, is_checkpoint, read_json, reading, write_json
 from vqa_pipe.pipeline.training.recipe import Recipe, flag
 from vqa_pipe.pipeline.training.seen import Seen
@@ -30,7 +30,7 @@ _PREDICTIONS = [f"predictions-{split}.{extension}" for split in SPLITS for exten
 Epoch = dict[str, int | float | str | bool]  # a line of metrics.jsonl
 
 
-class Settings(Versioned, frozen=True, kw_only=True):
+class RunSettings(Versioned, frozen=True, kw_only=True):
     recipe: Recipe
     dataset: str
     store: str
@@ -62,8 +62,8 @@ class Run:
     def exists(self) -> bool:
         return os.path.isfile(self.folder / SETTINGS)
 
-    def settings(self) -> Settings:
-        return read_json(self.folder / SETTINGS, Settings)
+    def settings(self) -> RunSettings:
+        return read_json(self.folder / SETTINGS, RunSettings)
 
     def history(self) -> list[Epoch]:
         if not self.metrics.exists():
@@ -83,7 +83,7 @@ class Run:
     def finished(self) -> bool:
         return self.exists() and len(self.history()) >= self.settings().recipe.epochs
 
-    def can_go_on(self, settings: Settings) -> bool:
+    def can_go_on(self, settings: RunSettings) -> bool:
         """Whether this is a run of these very settings, and its files allow training to go on or to be skipped."""
         with suppress(InputError):
             needed = [self.best] if self.finished() else [self.best, self.last]
@@ -96,7 +96,7 @@ class Run:
             return bool(self.settings())
         return is_checkpoint(self.best) or is_checkpoint(self.last) or holds_only_hidden_files(folder)
 
-    def check(self, settings: Settings, overwrite: bool) -> None:
+    def check(self, settings: RunSettings, overwrite: bool) -> None:
         """Raise unless training with these settings may use this folder."""
         check_out(self.folder, self._is_ours, folder=True)
         for path in (self.best, self.last, self.metrics, self.folder / SEEN):
@@ -112,7 +112,7 @@ class Run:
             raise InputError(f"{self.folder} holds a run with {difference}: name another --out, or add --overwrite")
 
     @contextmanager
-    def claimed(self, settings: Settings, seen: Seen, overwrite: bool, wait_seconds: float) -> Iterator[None]:
+    def claimed(self, settings: RunSettings, seen: Seen, overwrite: bool, wait_seconds: float) -> Iterator[None]:
         """Hold the folder against other trainers, with these settings in it. The lock dies with the process.
 
         `overwrite` discards the run there, unless it is an unfinished one that this very command would make again.

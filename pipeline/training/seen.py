@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.files import Versioned
 from vqa_pipe.pipeline.training.tasks import SPLITS, Task

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import xxhash
 
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.hashing import fingerprint
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.hashing import fingerprint
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.answers import Kind, kind_of
+from vqa_pipe.pipeline.training.answers import AnswerKind, kind_of
 
 SPLITS = ("train", "val", "test")
 
@@ -17,7 +17,7 @@ SPLITS = ("train", "val", "test")
 @dataclass(frozen=True)
 class Task:
     name: str
-    kind: Kind | None  # None if its questions are open and none has a label
+    kind: AnswerKind | None  # None if its questions are open and none has a label
     questions: dict[str, list[Question]]  # by split: those whose clips are all in the store
     missing: Counter[str]  # by split: how many others there are
     held_out: bool  # the store has no validation questions, so these were taken from training

@@ -11,15 +11,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-from vqa_pipe.pipeline.cluster import cluster_executor
-from vqa_pipe.pipeline.devices import local_devices, worker_device
-from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.core.devices import local_devices, worker_device
+from vqa_pipe.pipeline.core.errors import InputError, Stopped
+from vqa_pipe.pipeline.executors import cluster_executor
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answerer import check_inputs
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.loop import Trainer
 from vqa_pipe.pipeline.training.recipe import RECIPES, Recipe, resolve_recipe
-from vqa_pipe.pipeline.training.runs import Run, Settings
+from vqa_pipe.pipeline.training.runs import Run, RunSettings
 from vqa_pipe.pipeline.training.seen import Seen
 from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, task_names
 
@@ -29,11 +29,11 @@ StoreLike = Store | str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """One run. Call it in any process that sees the store and the folder; a second call does what is left."""
 
     folder: Path
-    settings: Settings
+    settings: RunSettings
     device: str = "auto"
     cache_gb: float | None = None
     overwrite: bool = False
@@ -138,11 +138,13 @@ class Planner:
             return f"task {task.name} has no options for MDAM to choose from; use --model sta"
         return None
 
-    def job(self, folder: Path, task: Task, changes: dict[str, Any], kind: type[Job] = Job) -> Job:
+    def job(
+        self, folder: Path, task: Task, changes: dict[str, Any], kind: type[TrainingJob] = TrainingJob
+    ) -> TrainingJob:
         overrides = self.overrides | changes | {"task": task.name}
         recipe = resolve_recipe(self.store.training, self.model(task), self.recipe_name, overrides)
         check_inputs(self.store, recipe)
-        settings = Settings(
+        settings = RunSettings(
             recipe=recipe,
             dataset=self.store.dataset,
             store=self.store.url,
@@ -156,7 +158,7 @@ class Planner:
                 raise InputError(f"{parent} holds one run, and cannot hold others: name another --out")
         return kind(folder, settings, self._device, self._cache_gb, self._overwrite)
 
-    def run(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    def run(self, jobs: Sequence[TrainingJob]) -> list[dict[str, Any]]:
         """Here, one after another, unless there are workers: an executor, a cluster, or several devices."""
         own = {job.folder for job in jobs if Run(job.folder).can_go_on(job.settings)}
         if not all(job.folder in own and Run(job.folder).finished() for job in jobs):

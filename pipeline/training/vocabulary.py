@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.text import Text
 
 

@@ -362,7 +362,7 @@ def test_a_workbook_with_a_sheet_for_each_split(tmp_path):
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".xlsx", ".parquet"])
 @pytest.mark.parametrize("limit", ["TABLE_BYTES", "TABLE_ROWS"])
 def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, suffix, limit):
-    monkeypatch.setattr(f"vqa_pipe.pipeline.limits.{limit}", 5)
+    monkeypatch.setattr(f"vqa_pipe.pipeline.core.limits.{limit}", 5)
     with pytest.raises(InputError, match="past the limit"):
         load(tmp_path, {f"questions{suffix}": [{"video": "007", "question": "Who?", "answer": "x"}] * 6})
 

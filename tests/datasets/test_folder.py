@@ -7,12 +7,12 @@ import unicodedata
 
 import pytest
 
+from benchmarks.media import write_srt
 from tests.layouts import make_tgif_qa
-from tests.media import write_srt
 from tests.reference import run
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import InputError
 
 
 def touch(root, *names):

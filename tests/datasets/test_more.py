@@ -7,12 +7,12 @@ import shutil
 import pytest
 from PIL import Image
 
+from benchmarks.media import make_gif, write_srt
 from tests.layouts import make_movieqa
-from tests.media import make_gif, write_srt
 from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.training.evaluate import evaluate, predict
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
 from vqa_pipe.pipeline.training.train import train
 
 SPLITS = ("train", "val", "test")

@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.media import make_video
 from tests.layouts import EPISODE, FILM_CLIPS, make_movieqa, make_pororoqa, make_tgif_qa
-from tests.media import make_video
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.video.fetch import fetch_frames
+from vqa_pipe.pipeline.media.fetch import fetch_frames
 
 
 def read(name, root):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vqa_pipe.models.batch import Batch, Ragged, Sentences
+from vqa_pipe.models.batch import Batch, Sentences, SequenceLayout
 from vqa_pipe.models.layers import WordVectors
 from vqa_pipe.models.mdam import MDAM, MDAMConfig
 from vqa_pipe.models.sta import STA, STAConfig
@@ -57,7 +57,7 @@ def random_questions(seed, options=True):
 
 def joined(sentences):
     ids, flags = zip(*sentences, strict=True)
-    return Sentences(torch.cat(ids), torch.cat(flags), Ragged(torch.tensor(list(map(len, ids)))))
+    return Sentences(torch.cat(ids), torch.cat(flags), SequenceLayout(torch.tensor(list(map(len, ids)))))
 
 
 def batch_of(questions):
@@ -66,9 +66,9 @@ def batch_of(questions):
     return Batch(
         questions=joined([q.question for q in questions]),
         options=joined(options) if options else None,
-        choices=Ragged(torch.tensor([len(q.options) for q in questions])),
+        choices=SequenceLayout(torch.tensor([len(q.options) for q in questions])),
         story=torch.tensor([stories.index(q.story) for q in questions]),
-        slots=Ragged(torch.tensor([len(story.frames) for story in stories])),
+        slots=SequenceLayout(torch.tensor([len(story.frames) for story in stories])),
         frames=torch.cat([story.frames for story in stories]),
         captions=joined([caption for story in stories for caption in story.captions]),
         matches=torch.cat([q.matches for q in questions]),

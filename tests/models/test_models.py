@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.literal import LiteralMDAM, LiteralSTA, pad
 from tests.models.cases import batch_of, random_questions, small
-from tests.models.literal import LiteralMDAM, LiteralSTA, pad
 from vqa_pipe.models import mdam, sta
-from vqa_pipe.models.layers import RaggedLSTM, WordVectors
+from vqa_pipe.models.layers import PackedLSTM, WordVectors
 
 LITERAL = {"mdam": LiteralMDAM, "sta": LiteralSTA}
 VARIANTS = [("mdam", {"variant": variant}) for variant in mdam.VARIANTS] + [
@@ -122,7 +122,7 @@ def test_the_gpus_lstm_path_agrees_with_the_cpus(monkeypatch):
     model, _ = small("sta")
     batch = batch_of(random_questions(8))
     unrolled = model(batch).scores
-    monkeypatch.setattr(RaggedLSTM, "_unrolled", RaggedLSTM._fused)
+    monkeypatch.setattr(PackedLSTM, "_unrolled", PackedLSTM._fused)
     fused = model(batch).scores
     assert_close(fused, unrolled)
     assert_close(gradients(model, fused), gradients(model, unrolled))

@@ -11,10 +11,11 @@ import pytest
 import torch
 import torchvision
 
+from benchmarks.backbones import seeded
 from tests.layouts import make_pororoqa
-from tests.reference import read_with_zarr, seeded, snapshot
+from tests.reference import read_with_zarr, snapshot
 from vqa_pipe.pipeline import InputError, ask, ensemble, evaluate, extract, open_store, predict, train, verify
-from vqa_pipe.pipeline.vision.weights import RESNET152_URL
+from vqa_pipe.pipeline.encoders.weights import RESNET152_URL
 
 RELEASED = Path(__file__).with_name("format-1")
 CHECKOUT = Path(__file__).parents[2]
@@ -53,10 +54,10 @@ def test_a_store_opens_whole_and_needs_nothing_redone(name):
     before = snapshot(Path(name))
     assert_whole(name)
     assert snapshot(Path(name)) == before
-    tokens = open_store(name).text_root.tokens
+    tokens = open_store(name).text_metadata.tokens
     result = update(name)
     assert (result.extracted, result.reused, [failure["clip"] for failure in result.failed]) == (0, 12, ["broken.mp4"])
-    assert open_store(name).text_root.tokens == tokens
+    assert open_store(name).text_metadata.tokens == tokens
     assert_whole(name)
 
 

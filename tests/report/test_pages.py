@@ -15,11 +15,13 @@ import timm
 from PIL import Image
 from torchvision.transforms import Compose
 
-from tests.media import make_gif, reference_frames, write_srt
-from tests.reference import TINY, run
+from benchmarks.backbones import TINY
+from benchmarks.media import make_gif, write_srt
+from tests.media import reference_frames
+from tests.reference import run
 from vqa_pipe.pipeline import InputError, ask, extract, inspect, write_report
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.evaluate import evaluate, predict
 from vqa_pipe.pipeline.training.runs import Run
 from vqa_pipe.pipeline.training.train import train
 

@@ -5,17 +5,18 @@ from collections import Counter
 
 import pytest
 
-from tests.media import make_video, run_ffmpeg, write_srt
-from vqa_pipe.pipeline import extract, limits, open_store
+from benchmarks.media import make_video, run_ffmpeg, write_srt
+from vqa_pipe.pipeline import extract, open_store
+from vqa_pipe.pipeline.core import limits
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Cue
+from vqa_pipe.pipeline.core.text_files import read_text_file
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.captions import read_cues
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Cue
-from vqa_pipe.pipeline.text.encoding import read_text_file
+from vqa_pipe.pipeline.datasets.tracks import read_track
 from vqa_pipe.pipeline.text.subtitle_formats import read_subtitles
 from vqa_pipe.pipeline.text.subtitles import parse_subtitles, strip_markup
-from vqa_pipe.pipeline.text.tracks import read_track
 
 
 def cues(text, **options):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import spacy
 
-from tests.stores import build_store
-from vqa_pipe.pipeline.records import Question
+from benchmarks.stores import build_store
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.text import corpus
 from vqa_pipe.pipeline.text.tokens import tokenise
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import spacy
 
-from vqa_pipe.pipeline.errors import InputError
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.text.vectors import identify, look_up
 
 GLOVE = "the 0.1 0.2 0.3\n. . . 9 9 9\n. 1 1 1\nThe 4 5 6\nnull -1e-2 0 7\ncafé 2 2 2\nthe 8 8 8\na\u00a0b 3 3 3\n"

@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
-from tests.stores import build_store
+from benchmarks.stores import build_store
 from tests.training.worlds import TINY, world_store, write_vectors
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Question
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.batches import shuffled_batches, story_batches
 from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate, story_spans
@@ -76,7 +76,7 @@ def test_pretrained_vectors_stay_frozen_and_the_rest_are_learned(tmp_path):
     train(store, out=tmp_path / "run", **TINY["mdam"])
     answerer = Answerer.load(tmp_path / "run/best.safetensors")
     untrained = Answerer.create(store, load_task(store, "choice"), answerer.recipe)
-    ids = torch.from_numpy(answerer.card.vocabulary.ids(["red", "Key", "green"]))
+    ids = torch.from_numpy(answerer.metadata.vocabulary.ids(["red", "Key", "green"]))
     np.testing.assert_allclose(answerer.words(ids)[:2].detach(), [vectors["red"], vectors["key"]], atol=1e-6)
     assert not torch.equal(answerer.words(ids)[2], untrained.words(ids)[2])
 

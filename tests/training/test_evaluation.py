@@ -8,30 +8,30 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from scipy.stats import binomtest
 
-from tests.stores import build_store
+from benchmarks.stores import build_store
 from tests.training.worlds import COLOURS, SMALL, TINY, world, world_store, write_vectors
 from vqa_pipe.cli import cli
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.records import Question
-from vqa_pipe.pipeline.training.ablate import ablate
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import Question
+from vqa_pipe.pipeline.evaluation.ensemble import ensemble, mixing_weights
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
+from vqa_pipe.pipeline.evaluation.intervals import interval
+from vqa_pipe.pipeline.evaluation.published import published
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.answers import Answers
-from vqa_pipe.pipeline.training.ensemble import ensemble, mixing_weights
-from vqa_pipe.pipeline.training.evaluate import evaluate, predict
-from vqa_pipe.pipeline.training.published import published
+from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run
-from vqa_pipe.pipeline.training.scores import interval
 from vqa_pipe.pipeline.training.train import train
+from vqa_pipe.pipeline.workflows.ablate import ablate
 
 
-def predictions(run, out, **options):
+def written_predictions(run, out, **options):
     predict(run, out=out, **options)
     return {line["id"]: line for line in map(json.loads, out.read_text().splitlines())}
 
 
 def probabilities(run, out, **options):
-    return np.array([line["probabilities"] for _, line in sorted(predictions(run, out, **options).items())])
+    return np.array([line["probabilities"] for _, line in sorted(written_predictions(run, out, **options).items())])
 
 
 def asked(answer, options=(), clip="c"):
@@ -39,7 +39,7 @@ def asked(answer, options=(), clip="c"):
 
 
 def test_figures_are_those_of_the_written_predictions(store, trained, tmp_path):
-    result, lines = evaluate(trained), predictions(trained, tmp_path / "p.jsonl")
+    result, lines = evaluate(trained), written_predictions(trained, tmp_path / "p.jsonl")
     questions = [q for q in store.questions() if (q.task, q.split) == ("choice", "test")]
     assert result["questions"] == len(lines) == len(questions) == 16
     assert result["accuracy"] == fmean(lines[q.id]["prediction"] == q.answer for q in questions)
@@ -52,10 +52,10 @@ def test_figures_are_those_of_the_written_predictions(store, trained, tmp_path):
 
 
 def test_counts_are_rounded_and_clamped_only_to_answer(store, tmp_path):
-    assert Answers("count").counts(np.array([[-3.0], [0.4], [2.6], [14]])).tolist() == [0, 0, 3, 10]
-    assert Answers.of("count", [asked(25)]).counts(np.array([[14.0], [99]])).tolist() == [14, 25]
+    assert AnswerSpace("count").counts(np.array([[-3.0], [0.4], [2.6], [14]])).tolist() == [0, 0, 3, 10]
+    assert AnswerSpace.of("count", [asked(25)]).counts(np.array([[14.0], [99]])).tolist() == [14, 25]
     train(store, out=tmp_path / "run", **TINY["sta"] | {"task": "count"})
-    result, lines = evaluate(tmp_path / "run"), predictions(tmp_path / "run", tmp_path / "p").values()
+    result, lines = evaluate(tmp_path / "run"), written_predictions(tmp_path / "run", tmp_path / "p").values()
     assert result["mse"] == fmean((line["prediction"] - line["answer"]) ** 2 for line in lines)
     assert result["mse_zero_as_one"] == fmean((max(n["prediction"], 1) - max(n["answer"], 1)) ** 2 for n in lines)
 
@@ -66,7 +66,9 @@ def test_a_word_that_training_never_saw_is_missed(tmp_path):
 
     train(world_store(tmp_path / "s.zarr", edit=unseen), out=tmp_path / "run", **TINY["sta"] | {"task": "word"})
     assert evaluate(tmp_path / "run")["accuracy"] == 0
-    assert {line["prediction"] for line in predictions(tmp_path / "run", tmp_path / "p").values()} <= set(COLOURS)
+    assert {line["prediction"] for line in written_predictions(tmp_path / "run", tmp_path / "p").values()} <= set(
+        COLOURS
+    )
 
 
 def test_unlabelled_tests_are_predicted_and_missing_clips_counted(trained, tmp_path):
@@ -101,7 +103,9 @@ def test_new_words_take_another_stores_vectors_only_if_they_are_the_same_vectors
     for name, offset, expected in (("same", 0, vectors["zebra"]), ("other", 1, np.zeros(6))):
         answerer = Answerer.load(Run(tmp_path / "run").best)
         answerer.adopt(with_vectors(name, offset, "zebra")[0])
-        found = answerer.words(answerer.words.learned.new_tensor(answerer.card.vocabulary.ids(["red", "zebra"])).long())
+        found = answerer.words(
+            answerer.words.learned.new_tensor(answerer.metadata.vocabulary.ids(["red", "zebra"])).long()
+        )
         np.testing.assert_allclose(found.detach(), [vectors["red"], expected], atol=1e-6)
 
 
@@ -123,11 +127,11 @@ def test_a_moved_store_can_be_named(tmp_path):
 
 @pytest.mark.parametrize("right", [0, 7, 31, 40])
 def test_the_interval_is_wilsons_and_questions_that_repeat_add_nothing(right):
-    marks, questions = (np.arange(40) < right) * 1.0, [asked(0, clip=str(n)) for n in range(40)]
+    per_question_scores, questions = (np.arange(40) < right) * 1.0, [asked(0, clip=str(n)) for n in range(40)]
     expected = pytest.approx(list(binomtest(right, 40).proportion_ci(method="wilson")))
-    assert interval(marks, questions, "accuracy") == expected
+    assert interval(per_question_scores, questions, "accuracy") == expected
     if 0 < right < 40:
-        assert interval(np.tile(marks, 5), questions * 5, "accuracy") == expected
+        assert interval(np.tile(per_question_scores, 5), questions * 5, "accuracy") == expected
 
 
 def test_the_mse_interval_covers_the_truth_19_times_in_20():
@@ -157,8 +161,10 @@ def test_a_papers_figure_is_shown_only_in_the_papers_setting(tmp_path):
 def test_bayesian_optimisation_finds_a_mix_that_equal_weights_miss():
     rng = np.random.default_rng(0)
     targets, error = rng.integers(0, 11, 300), rng.normal(0, 2, 300)
-    beliefs = np.stack([targets + error, targets - 3 * error, rng.uniform(0, 10, 300)])[..., None]
-    assert mixing_weights(Answers("count"), beliefs, targets, 20, seed=0) == pytest.approx([0.75, 0.25, 0], abs=0.06)
+    predictions = np.stack([targets + error, targets - 3 * error, rng.uniform(0, 10, 300)])[..., None]
+    assert mixing_weights(AnswerSpace("count"), predictions, targets, 20, seed=0) == pytest.approx(
+        [0.75, 0.25, 0], abs=0.06
+    )
 
 
 def test_an_ensemble_is_the_weighted_mean_of_its_runs(store, tmp_path):

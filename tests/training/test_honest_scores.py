@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.stores import build_store
-from tests.training.test_evaluation import asked, predictions
+from benchmarks.stores import build_store
+from tests.training.test_evaluation import asked, written_predictions
 from tests.training.worlds import TINY, world, world_store
 from vqa_pipe.pipeline import InputError, ablate, ensemble, evaluate, train, write_report
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.training import console
+from vqa_pipe.pipeline.evaluation.baselines import baselines
+from vqa_pipe.pipeline.report import score_lines as console
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.answers import Answers
-from vqa_pipe.pipeline.training.baselines import baselines
+from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.seen import HashedQuestion
 from vqa_pipe.pipeline.training.tasks import load_task
 
@@ -37,22 +37,28 @@ def test_options_of_unseen_words_score_chance_though_the_first_is_always_right(t
     assert (trained["val_accuracy"], result["accuracy"], result["ties"]) == pytest.approx((0.2, 0.2, 80))
     assert (result["strongest_baseline"], result["clears_baseline"]) == ("commonest_position", False)
     assert "does NOT clear" in "".join(console.evaluation_lines(result))
-    chosen = [line["prediction"] for line in predictions(tmp_path / "run", tmp_path / "p").values()]
+    chosen = [line["prediction"] for line in written_predictions(tmp_path / "run", tmp_path / "p").values()]
     assert np.bincount(chosen, minlength=5).min() >= 6
 
 
 def test_a_score_does_not_depend_on_the_order_of_the_options():
-    rng, answers = np.random.default_rng(0), Answers("choice")
-    beliefs, targets = rng.integers(1, 4, (500, 4)) / 10, rng.integers(0, 4, 500)
+    rng, answers = np.random.default_rng(0), AnswerSpace("choice")
+    predictions, targets = rng.integers(1, 4, (500, 4)) / 10, rng.integers(0, 4, 500)
     expected = [
-        (row[right] == max(row)) / list(row).count(max(row)) for row, right in zip(beliefs, targets, strict=True)
+        (row[right] == max(row)) / list(row).count(max(row)) for row, right in zip(predictions, targets, strict=True)
     ]
-    assert answers.marks(beliefs, targets).tolist() == answers.marks(beliefs[:, ::-1], 3 - targets).tolist() == expected
-    assert Answers("word", ("a", "b")).marks(np.array([[0.5, 0.5]] * 2), np.array([1, -1])).tolist() == [0.5, 0]
+    assert (
+        answers.per_question_scores(predictions, targets).tolist()
+        == answers.per_question_scores(predictions[:, ::-1], 3 - targets).tolist()
+        == expected
+    )
+    assert AnswerSpace("word", ("a", "b")).per_question_scores(
+        np.array([[0.5, 0.5]] * 2), np.array([1, -1])
+    ).tolist() == [0.5, 0]
 
 
 def blind(kind, training, questions):
-    scores = baselines(Answers.of(kind, training), list(map(HashedQuestion.of, training)), questions)
+    scores = baselines(AnswerSpace.of(kind, training), list(map(HashedQuestion.of, training)), questions)
     return {name: float(values.mean()) for name, values in scores.items()}
 
 

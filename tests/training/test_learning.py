@@ -6,10 +6,10 @@ import av
 import pytest
 
 from tests.training.worlds import TINY, world_store
-from vqa_pipe.pipeline.demo import datasets, pictures, tour
-from vqa_pipe.pipeline.errors import InputError
-from vqa_pipe.pipeline.training.evaluate import evaluate
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.training.train import train
+from vqa_pipe.pipeline.workflows.demo import datasets, pictures, tour
 
 MDAM = TINY["mdam"] | {"width": 32, "word_width": 32, "attention_layers": 1, "learning_rate": 0.002, "epochs": 8}
 STA = TINY["sta"] | {"width": 32, "learning_rate": 0.02, "epochs": 10}

@@ -12,13 +12,13 @@ import torch
 from msgspec.structs import asdict, replace
 from safetensors.torch import load_file
 
-from tests.stores import build_store
+from benchmarks.stores import build_store
 from tests.training.worlds import TINY, world, world_store
+from vqa_pipe.pipeline.core.errors import InputError, Stopped
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.errors import InputError, Stopped
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.training import loop
 from vqa_pipe.pipeline.training.answers import LOSSES
-from vqa_pipe.pipeline.training.evaluate import evaluate
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.recipe import flag, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run

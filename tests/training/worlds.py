@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from tests.stores import build_store
-from vqa_pipe.pipeline.records import Question
+from benchmarks.stores import build_store
+from vqa_pipe.pipeline.core.records import Question
 
 COLOURS = ("red", "green", "blue", "black")
 PLACES = ("garden", "attic", "cellar", "shed")

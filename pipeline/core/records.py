@@ -1,0 +1,147 @@
+"""The plain records that pass between stages."""
+
+from collections import Counter
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from vqa_pipe.pipeline.core.hashing import fingerprint
+
+Sampling = Literal["midpoints", "uniform"]
+Split = Literal["train", "val", "test"]
+Precision = Literal["auto", "fp32", "int8"]
+Decoder = Literal["pyav", "decord"]
+UNNAMED_IMPORT = "imported from "  # how a store's `backbone` begins without --features-name
+
+
+class Cue(Struct, frozen=True, gc=False):
+    """A caption and when it is shown, in the clip's own time."""
+
+    start_seconds: float
+    end_seconds: float
+    text: str
+    frame_index: int | None = None  # the midpoint's frame, where the dataset's own table gives it
+
+    @property
+    def midpoint_seconds(self) -> float:
+        return (self.start_seconds + self.end_seconds) / 2
+
+
+class Track(Struct, frozen=True, gc=False):
+    """What was found of subtitles inside a video, kept so that the video need not be read for them again."""
+
+    stamp: str  # of the video's size and time
+    language: str | None  # as it was asked for
+    cues: tuple[Cue, ...] | None  # None if it has no track
+
+
+class Clip(Struct, frozen=True, gc=False):
+    """A clip as the dataset describes it, before any video is opened."""
+
+    id: str
+    sources: tuple[str, ...]  # files or folders of frames under the root, in playing order
+    cues: tuple[Cue, ...] | None = None  # by start time; None where no subtitles were found
+    scene_captions: tuple[str, ...] | None = None  # in place of cues: one caption for each source
+    frame_count: int | None = None  # the number of frames that the cues' frame indices assume
+    frames_fps: float | None = None  # the rate of a folder of frames
+    problem: str | None = None  # why it cannot be extracted
+    missing: bool = False  # the problem is that a file is not there
+    track: Track | None = None
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        """The caption of each slot under midpoint sampling, if the video outlasts its cues."""
+        return self.scene_captions or tuple(cue.text for cue in self.cues or ()) or ("",)
+
+    def has_lost(self, stored_captions: tuple[str, ...]) -> bool:
+        """Whether the subtitles that gave these captions have gone."""
+        return self.cues is None and self.scene_captions is None and any(stored_captions)
+
+
+class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
+    id: str
+    clips: tuple[str, ...]  # the story is these clips, joined in order
+    text: str
+    options: tuple[str, ...] = ()
+    answer: int | str | None = None  # an option's index from 0, a count, or a word; None if unlabelled
+    split: Split
+    task: str
+    type: str | None = None
+    origin: str = ""  # the annotation file that it came from
+    video_key: str | None = None  # the dataset's own number for the clip
+    start: float | None = None  # the span that it asks about, in seconds
+    end: float | None = None
+    fields: dict[str, Any] = {}  # the table's other fields, by their names in lower case
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+
+class Dataset(Struct):
+    """What a reader found on disk."""
+
+    clips: list[Clip] = []
+    questions: list[Question] = []
+    notes: Counter[str] = field(default_factory=Counter)  # what was left out or assumed, and how often
+    split_by_us: set[str] = set()  # the ids of the questions whose split the tables do not give
+    test_is_fixed: bool = False  # those are only divided into train and val, and never join the test questions
+    videos: str | None = None  # the folder of its videos, if that is not the manifest's
+    tables: list[str] = []  # how each file of questions was understood
+    passed_over: dict[str, str] = {}  # the reason for each file under the root that was not read
+
+
+class Preprocess(Struct, frozen=True):
+    """A backbone's published way from a picture to its input."""
+
+    resize: int  # the short side, in pixels
+    crop: int
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    squash: bool = False  # resize both sides, whatever their ratio
+
+
+class FrameSettings(Struct, frozen=True, kw_only=True):
+    """All that decides a store's features. Device and decoder do not."""
+
+    sampling: Sampling
+    frames: int | None  # steps for each clip under uniform sampling
+    backbone: str
+    weights_sha256: str
+    weights_file: str | None  # its name, if the weights were not the published ones
+    preprocess: Preprocess | None  # None for imported features
+    precision: Precision
+    width: int
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for features that were made in the same way. Checkpoints hold it, so its recipe is fixed."""
+        values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
+        return fingerprint(*values, self.width)
+
+    @property
+    def is_unnamed_import(self) -> bool:
+        """Nothing says which model made such features, so only the files themselves can show that two are alike."""
+        return self.backbone.startswith(UNNAMED_IMPORT)
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.precision == "fp32" else "float16"
+
+
+class VideoStats(Struct, frozen=True, gc=False):
+    """What decoding showed of a clip, kept so that mistakes can be spotted without the videos."""
+
+    frames: int
+    seconds: float | None
+    distinct: int  # of its slots' pictures
+    black: int  # slots
+
+
+class Slots(Struct, frozen=True):
+    """Which frame each row of a clip's features is."""
+
+    files: tuple[str, ...]
+    file_indices: tuple[int, ...]
+    frame_indices: tuple[int, ...]
+    times: tuple[float | None, ...]  # seconds in its file; None for a folder of frames with no rate

@@ -1,0 +1,1 @@
+"""Plain ResNets, rebuilt so that they run faster."""

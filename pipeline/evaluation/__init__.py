@@ -1,0 +1,1 @@
+"""Predictions, scores, baselines and ensembles."""

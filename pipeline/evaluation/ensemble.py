@@ -1,0 +1,118 @@
+"""Mixing weights for several runs, by Bayesian optimisation on validation."""
+
+import logging
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import optuna
+
+from vqa_pipe.pipeline.core.atomic import write_bytes
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.outputs import check_out
+from vqa_pipe.pipeline.evaluation.predictor import Ensemble, Member, Predictor
+from vqa_pipe.pipeline.training.answers import AnswerSpace
+from vqa_pipe.pipeline.training.files import read_json, write_json
+from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs, holds_only_hidden_files
+from vqa_pipe.pipeline.training.train import StoreLike
+
+log = logging.getLogger(__name__)
+
+
+def mixing_weights(
+    answers: AnswerSpace, predictions: np.ndarray, targets: np.ndarray, trials: int, seed: int
+) -> np.ndarray:
+    """The best weights found for `predictions` [runs, questions, k]. They never do worse than equal ones or one run."""
+    names = [f"run {number}" for number in range(len(predictions))]
+
+    def cost(weights: np.ndarray) -> float:
+        metric, loss = answers.metric_and_loss(np.tensordot(weights / weights.sum(), predictions, 1), targets)
+        return answers.cost(metric) + loss / (1 + loss) / (2 * len(targets))  # less than one question's worth
+
+    def weights_of(values: dict[str, float]) -> np.ndarray:
+        weights = np.array([values[name] for name in names])
+        return weights if weights.any() else np.ones(len(names))
+
+    starts = [np.ones(len(names)), min(np.eye(len(names)), key=cost)]
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed))
+            for start in starts:
+                study.enqueue_trial(dict(zip(names, start.tolist(), strict=True)))
+            study.optimize(
+                lambda trial: cost(weights_of({name: trial.suggest_float(name, 0, 1) for name in names})),
+                n_trials=len(starts) + trials,
+            )
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    best = weights_of(study.best_params)
+    return best / best.sum()
+
+
+def ensemble(
+    runs: Sequence[str | os.PathLike[str]],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    trials: int = 60,
+    seed: int = 0,
+    overwrite: bool = False,
+    store: StoreLike = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Mix the runs in or below the given folders into one that `evaluate` and `predict` take like any other."""
+    folders = dict.fromkeys(folder.resolve() for path in runs for folder in find_runs(path))
+    members = [Run(folder) for folder in folders if Run(folder).exists()]
+    if len(members) < 2:
+        raise InputError("an ensemble takes two runs or more: make them with `vqa-pipe train --seeds N`")
+    first = members[0].settings()
+    for run in members:
+        if not run.finished():
+            raise InputError(f"{run.folder} is not finished: run its `vqa-pipe train` command again")
+        if (run.settings().recipe.task, run.settings().data_fingerprint) != (first.recipe.task, first.data_fingerprint):
+            raise InputError(f"{members[0].folder} and {run.folder} differ in task or data: mix the runs of one task")
+    folder = Path(out or Path(os.path.commonpath([run.folder for run in members]), "ensemble"))
+    check_out(folder, lambda path: _is_ensemble(path) or holds_only_hidden_files(path), folder=True)
+    if _is_ensemble(folder) and not overwrite:
+        raise InputError(f"{folder} holds an ensemble: name another --out, or add --overwrite")
+
+    predictor = Predictor(members[0].folder, members, [1.0] * len(members))
+    opened, task = predictor.task(store)
+    seen, scorable = predictor.scorable(opened, task, "val")
+    questions = scorable.questions
+    spaces, parts = zip(*predictor.each(opened, task, questions, device), strict=True)
+    answers, predictions = spaces[0], np.stack(parts)
+    targets = answers.targets(questions)
+    log.info("mixing %d runs on %d validation questions, in %d trials", len(members), len(questions), trials)
+    weights = mixing_weights(answers, predictions, targets, trials, seed)
+
+    places = [os.path.relpath(run.folder, folder.resolve()) for run in members]
+    listed = list(map(Member, places, weights.tolist(), [run.checksum() for run in members]))
+    write_json(folder / ENSEMBLE, Ensemble(members=listed))
+    write_bytes(folder / SEEN, msgspec.json.encode(seen.and_validated_on(opened, questions)))
+    name = f"val_{answers.metric}"
+    return {
+        "run": str(folder),
+        "questions": len(questions),
+        "missing": task.missing["val"],
+        "excluded": scorable.excluded,
+        "overlap": sum(scorable.overlapping),
+        name: answers.metric_and_loss(np.average(predictions, 0, weights), targets)[0],
+        "equal_weights": answers.metric_and_loss(predictions.mean(0), targets)[0],
+        "members": [
+            {"run": str(run.folder), "weight": float(weight), name: answers.metric_and_loss(own, targets)[0]}
+            for run, weight, own in zip(members, weights, predictions, strict=True)
+        ],
+    }
+
+
+def _is_ensemble(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(read_json(folder / ENSEMBLE, Ensemble))
+    return False

@@ -1,1 +1,0 @@
-"""Features to and from other programs' files."""

@@ -1,0 +1,92 @@
+"""`export`: a store's features as files that NumPy or h5py alone can read."""
+
+import io
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.outputs import check_out, receipted
+from vqa_pipe.pipeline.store.reader import Store, open_store
+
+SUFFIXES = {"npy": "-npy", "hdf5": ".hdf5", "tgif-hdf5": "-tgif.hdf5"}
+ROOT_CLIP = "_root"  # stands for the id ".", of a dataset whose root is itself a folder of frames
+
+
+def export(
+    store: str | os.PathLike[str], *, format: str, out: str | os.PathLike[str] | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    """Write every complete clip, in the store's own number type. The output appears whole or not at all."""
+    if format not in SUFFIXES:
+        raise InputError(f"there is no format {format!r}: choose from {', '.join(SUFFIXES)}")
+    opened = open_store(store)
+    opened.check_complete()
+    if not opened.clip_ids:
+        raise InputError(f"{opened.url} holds no complete clip")
+    names = _tgif_keys(opened) if format == "tgif-hdf5" else {clip: _file_name(clip) for clip in opened.clip_ids}
+    if format == "hdf5" and (outer := set(names.values()) & {posixpath.dirname(name) for name in names.values()}):
+        raise InputError(f"clip {min(outer)} has another clip inside it, which HDF5 cannot hold: use --format npy")
+    path = check_out(out or Path(opened.url).stem + SUFFIXES[format], folder=format == "npy", overwrite=overwrite)
+    with receipted(path) as staged:
+        if format == "npy":
+            for clip, name in names.items():
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                np.save(data := io.BytesIO(), opened.clip(clip).features)  # on a file, it can miss a full disk
+                (staged / f"{name}.npy").write_bytes(data.getbuffer())
+        else:
+            _write_hdf5(staged, opened, names)
+    failed = [{"clip": clip, "reason": reason} for clip, reason in opened.failures.items()]
+    return {"out": str(path), "format": format, "clips": len(names), "failed": failed}
+
+
+def _file_name(clip: str) -> str:
+    if clip.startswith("/") or ".." in clip.split("/"):
+        raise InputError(f"the clip id {clip!r} would lead outside --out")
+    return ROOT_CLIP if clip == "." else clip
+
+
+def _tgif_keys(store: Store) -> dict[str, str]:
+    """TGIF-QA's reference code finds a GIF by the `key` column of its tables."""
+    keys = {q.clips[0]: q.video_key for q in store.questions() if q.video_key and q.video_key.isdecimal()}
+    if unkeyed := [clip for clip in store.clip_ids if clip not in keys]:
+        raise InputError(f"--format tgif-hdf5 needs TGIF-QA's `key` for every clip, and {unkeyed[0]} has none")
+    if len(set(keys.values())) < len(keys):
+        raise InputError("--format tgif-hdf5 needs a `key` of its own for every GIF, and the tables repeat one")
+    return {clip: keys[clip] for clip in store.clip_ids}
+
+
+class _ForgivingFile(io.FileIO):
+    """Keeps the error of a failed write from HDF5, which would crash while closing the file."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = self.error or error
+        return memoryview(data).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+
+def _write_hdf5(path: Path, store: Store, names: dict[str, str]) -> None:
+    import h5py
+
+    with _ForgivingFile(path, "w+") as stream, h5py.File(stream, "w") as file:
+        for clip, name in names.items():
+            file[name] = store.clip(clip).features
+            if stream.error:
+                break
+    if stream.error:
+        raise stream.error

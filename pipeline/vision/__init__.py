@@ -1,1 +1,0 @@
-"""Frames to features: backbones, preprocessing and batching."""

@@ -1,0 +1,1 @@
+"""Commands that use several of the other packages."""

@@ -1,0 +1,150 @@
+"""The demo's steps. Each is an ordinary call, so a second demo in the same folder reuses the first's work."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vqa_pipe.pipeline.core.devices import choose_device
+from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
+from vqa_pipe.pipeline.encoders.weights import find_weights
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
+from vqa_pipe.pipeline.extraction.extract import extract
+from vqa_pipe.pipeline.report.inspect import inspect
+from vqa_pipe.pipeline.report.lines import columns, extraction_lines
+from vqa_pipe.pipeline.report.runs import write_report
+from vqa_pipe.pipeline.report.score_lines import figure, metric_of
+from vqa_pipe.pipeline.store.reader import open_store
+from vqa_pipe.pipeline.training.train import train
+from vqa_pipe.pipeline.workflows.demo.datasets import FRAMES, Maker, render, short_clip, story
+
+log = logging.getLogger(__name__)
+BACKBONE = "resnet50.a1_in1k"
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    make: Maker
+    clips: dict[str, int]
+    manifest: str  # with a recipe sized for the demo, which `train` and `ablate` then use on its store too
+    variants: tuple[str, ...]
+
+
+STORIES = Part(
+    "stories",
+    story,
+    {"train": 400, "val": 50, "test": 100},
+    """\
+reader = "folder"
+sampling = "midpoints"
+
+[training.mdam.default]
+width = 64
+frame_width = 64
+word_width = 128
+heads = 4
+attention_layers = 1
+dropout = 0
+batch_size = 32
+epochs = 10
+learning_rate = 0.0006
+""",
+    ("full", "frame-only", "caption-only", "blind"),
+)
+CLIPS = Part(
+    "clips",
+    short_clip,
+    {"train": 1400, "val": 100, "test": 100},
+    f"""\
+reader = "folder"
+sampling = "uniform"
+frames = {FRAMES}
+
+[training.sta.default]
+width = 64
+word_width = 64
+dropout = 0
+batch_size = 24
+epochs = 12
+learning_rate = 0.01
+""",
+    ("full", "blind"),
+)
+
+
+def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> dict[str, Any]:
+    """`stores` lists what `extract` did, and `runs` what `evaluate` found."""
+    top, started = Path(out), time.monotonic()
+    choose_device(device)
+    for part in (STORIES, CLIPS):
+        if os.path.lexists(top / part.name) and not _manifest(top / part.name, part).exists():
+            raise InputError(f"{top / part.name} is not the demo's, and is left as it is: name another --out")
+    log.info("The demo uses the real %s (100 MB, downloaded once); extract's own default is ResNet-152.", BACKBONE)
+    find_weights(BACKBONE, None)
+    stores = [prepare(top, part, device) for part in (STORIES, CLIPS)]
+    runs = [result for part in (STORIES, CLIPS) for result in learn(top, part, device)]
+    stories = top / f"{STORIES.name}.zarr"
+    pages = [
+        inspect(stories, root=top / STORIES.name, out=top / "store.html"),
+        inspect(stories, open_store(stories).clip_ids[0], root=top / STORIES.name, out=top / "clip.html"),
+        write_report([run["run"] for run in runs], out=top / "report.html", device=device),
+    ]
+    return {
+        "out": str(top),
+        "pages": [page["out"] for page in pages],
+        "backbone": BACKBONE,
+        "stores": stores,
+        "runs": runs,
+        "seconds": round(time.monotonic() - started, 1),
+    }
+
+
+def _manifest(root: Path, part: Part) -> Path:
+    return root / f"demo-{part.name}.toml"
+
+
+def prepare(top: Path, part: Part, device: str) -> dict[str, Any]:
+    root, unfinished = top / part.name, top / f".{part.name}.partial"
+    if not root.exists():
+        log.info("Rendering %d videos into %s", sum(part.clips.values()), root)
+        shutil.rmtree(unfinished, ignore_errors=True)
+        try:
+            unfinished.mkdir(parents=True)
+        except OSError as error:
+            raise InputError(f"cannot write to {top}: {cause(error)}; name another --out") from None
+        render(unfinished, part.make, part.clips)
+        _manifest(unfinished, part).write_text(part.manifest)
+        unfinished.rename(root)
+    result = vars(
+        extract(_manifest(root, part), root=root, out=top / f"{part.name}.zarr", backbone=BACKBONE, device=device)
+    )
+    for line in extraction_lines(result):
+        log.info("%s", line)
+    if not result["ok"]:
+        raise Stopped(f"some of the demo's videos failed: delete {root}, and run the demo again")
+    return result
+
+
+def learn(top: Path, part: Part, device: str) -> Iterator[dict[str, Any]]:
+    store = top / f"{part.name}.zarr"
+    for variant in part.variants:
+        for run in train(store, variant=variant, out=top / "runs" / f"{part.name}-{variant}", device=device)["runs"]:
+            yield evaluate(run["run"], store=store, device=device)
+
+
+def demo_lines(result: dict[str, Any]) -> Iterator[str]:
+    rows = [("run", "model", "on held-out clips", "best blind rule", "by what the question needs")]
+    for run in sorted(result["runs"], key=lambda run: (run["model"], run["task"])):
+        metric = metric_of(run)
+        by_type = ", ".join(f"{name} {figure(part[metric], metric)}" for name, part in run["by_type"].items())
+        scores = f"{metric} {figure(run[metric], metric)}", figure(run["baselines"][run["strongest_baseline"]], metric)
+        rows.append((run["run"], f"{run['model'].upper()} {run['variant']}", *scores, by_type))
+    yield from columns(rows)
+    yield f"Done in {result['seconds']:.0f} s, with features from {result['backbone']}."
+    yield f"Open in a browser: {', '.join(result['pages'])}"
+    yield f"Next: vqa-pipe evaluate {result['runs'][0]['run']}"
