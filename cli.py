@@ -8,14 +8,13 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NoReturn
 
 import click
 
-from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.report import lines as console
-from vqa_pipe.pipeline.report import score_lines as training_console
-from vqa_pipe.pipeline.training import recipe
+from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause, flag
+from vqa_pipe.pipeline.report import lines, score_lines
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -25,26 +24,26 @@ def _echo(line: str, err: bool = False) -> None:
     click.echo(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line), err=err)
 
 
-def _finish(result: dict[str, Any], lines: Callable[[dict[str, Any]], Iterable[str]], as_json: bool) -> None:
-    """Print a command's result, and exit with 1 if it is not `ok`."""
-    for line in lines(result):
+def _finish(result: Any, printed: Iterable[str], as_json: bool, ok: bool = True) -> None:
+    """Print a command's lines and, with --json, its result. The exit status is 1 if it is not `ok`."""
+    for line in printed:
         _echo(line, err=as_json)
     if as_json:
-        click.echo(json.dumps(result))
-    if not result.get("ok", True):
+        click.echo(json.dumps(result, default=vars))
+    if not ok:
         sys.exit(1)
+
+
+def _for_each_run(result: Any, describe: Callable[[Any], Iterable[str]]) -> Iterable[str]:
+    """A command that is given a folder of several runs lists their results under `runs`."""
+    return (line for each in result.get("runs", [result]) for line in describe(each))
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), default="test", show_default=True)
 run_store_option = click.option("--store", metavar="STORE", help="[default: the one that the run was trained on]")
-dataset_option = click.option(
-    "--dataset", required=True, metavar="NAME|FILE", help="A dataset's name, or a TOML manifest."
-)
-backbone_option = click.option(
-    "--backbone", default="resnet152", show_default=True, help="Or a timm name: resnet50.a1_in1k."
-)
+stream_option = click.option("--stream", metavar="NAME", help="[default: frames, or the only one]")
 subtitle_language_option = click.option(
     "--subtitle-language", metavar="CODE", help="Which subtitles to take where a video has several."
 )
@@ -69,11 +68,43 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+class TrainingCommand(click.Command):
+    """A command that also has the options that the models define. Finding those imports torch, so it is put off."""
+
+    @cached_property
+    def _model_options(self) -> list[click.Parameter]:
+        from vqa_pipe.pipeline.training.recipe import MODELS, settings
+
+        options: list[click.Parameter] = [
+            click.Option(["--model"], type=click.Choice(list(MODELS)), help="[default: that of the dataset's paper]")
+        ]
+        if self.name == "train":
+            variants = "; ".join(f"for {name} {', '.join(spec.variants)}" for name, spec in MODELS.items())
+            options.append(
+                click.Option(
+                    ["--variant"], default="full", show_default=True, help=f"Which inputs and layers: {variants}."
+                )
+            )
+        for name, kind, text in settings():
+            if kind is bool:
+                options.append(click.Option([f"{flag(name)}/{flag('no_' + name)}"], default=None, help=text))
+            else:
+                options.append(
+                    click.Option([flag(name)], type=click.Choice(kind) if isinstance(kind, tuple) else kind, help=text)
+                )
+        return options
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return [*super().get_params(ctx), *self._model_options]
+
+
 def training_options(command: Callable[..., None]) -> Callable[..., None]:
-    """What `train` and `ablate` share, with a flag for each value of a recipe."""
+    """What `train` and `ablate` share."""
     options = [
         click.option("--store", metavar="STORE", help="[default: the only one in stores/]"),
-        click.option("--model", type=click.Choice(list(recipe.RECIPES)), help="[default: that of the dataset's paper]"),
+        click.option(
+            "--streams", metavar="A,B", help="Join these streams by time.  [default: frames, or the only one]"
+        ),
         click.option("--task", metavar="NAME", help="[default: each task in the store]"),
         click.option("--recipe", type=click.Choice(["default", "paper"]), default="default", show_default=True),
         click.option("--seed", type=int, default=0, show_default=True),
@@ -86,13 +117,6 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
             help="Features to keep in memory.  [default: 2, or half a GPU's]",
         ),
     ]
-    for name, kind, text in recipe.settings():
-        if kind is bool:
-            options.append(click.option(f"{recipe.flag(name)}/{recipe.flag('no_' + name)}", default=None, help=text))
-        else:
-            options.append(
-                click.option(recipe.flag(name), type=click.Choice(kind) if isinstance(kind, tuple) else kind, help=text)
-            )
     for option in reversed(options):
         command = option(command)
     return command
@@ -115,20 +139,24 @@ def demo(as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline.workflows.demo.tour import demo, demo_lines
 
-    _finish(demo(**options), demo_lines, as_json)
+    _finish(result := demo(**options), demo_lines(result), as_json)
 
 
 @cli.command()
-@dataset_option
+@click.option("--dataset", metavar="NAME|FILE", help="A dataset's name, or a TOML manifest.")
 @click.option("--root", metavar="DIR", help="The dataset's folder.  [default: data/<dataset>]")
 @click.option("--out", metavar="STORE", help="A folder or a URL.  [default: stores/<dataset>.zarr]")
-@click.option("--sampling", type=click.Choice(["midpoints", "uniform"]), help="[default: the dataset's]")
-@click.option("--frames", type=int, help="Steps for each clip under uniform sampling.  [default: 36]")
-@backbone_option
+@click.option(
+    "--stream", metavar="NAME", help="Work on this stream alone.  [default: all; the next options describe frames]"
+)
+@click.option("--sampling", type=click.Choice(["midpoints", "uniform", "rate"]), help="[default: the dataset's]")
+@click.option("--frames", type=int, help="Take this many equal steps of each clip.  [default: 36]")
+@click.option("--fps", type=float, help="Take this many frames of each second.")
+@click.option("--backbone", help="resnet152, or a timm name such as resnet50.a1_in1k.  [default: resnet152]")
 @click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
 @click.option("--features", metavar="PATH", help="Import features from .npy files or HDF5, in place of videos.")
 @click.option("--features-name", metavar="NAME", help="The model that made them, so that imports of one name can mix.")
-@click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), default="auto", show_default=True)
+@click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), help="[default: auto]")
 @device_option
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
@@ -152,16 +180,18 @@ def demo(as_json: bool, **options: Any) -> None:
 def extract(as_json: bool, **options: Any) -> None:
     """Extract frames and text into a store. Only what is missing is done.
 
+    A store goes on with its own settings wherever an option is left out.
+
     Example: vqa-pipe extract --dataset folder --root my-videos
     """
     from vqa_pipe.pipeline import extract
 
-    _finish(vars(extract(**options)), console.extraction_lines, as_json)
+    _finish(result := extract(**options), lines.extraction_lines(result), as_json, result.ok)
 
 
 @cli.command()
-@dataset_option
-@backbone_option
+@click.option("--dataset", required=True, metavar="NAME|FILE", help="A dataset's name, or a TOML manifest.")
+@click.option("--backbone", default="resnet152", show_default=True, help="Or a timm name such as resnet50.a1_in1k.")
 @word_vectors_option
 @click.option("--out", metavar="DIR", help="Also copy the files here, to give as --weights and --word-vectors.")
 @json_option
@@ -172,20 +202,49 @@ def download(as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline import download
 
-    _finish(download(**options), lambda paths: console.columns([item for item in paths.items() if item[1]]), as_json)
+    _finish(paths := download(**options), lines.columns([item for item in paths.items() if item[1]]), as_json)
+
+
+@cli.command()
+@click.argument("path", metavar="STORE|RUN")
+@click.option("--stream", metavar="NAME", help="Leave out the store's other streams.")
+@json_option
+def info(path: str, stream: str | None, as_json: bool) -> None:
+    """Show what a store holds and how it was made, or what a run was trained on and when.
+
+    Example: vqa-pipe info stores/pororoqa.zarr
+    """
+    from vqa_pipe.pipeline.workflows.info import info, info_lines
+
+    _finish(result := info(path, stream=stream), _for_each_run(result, info_lines), as_json)
+
+
+@cli.command()
+@click.argument("store")
+@click.argument("clips", nargs=-1, metavar="[CLIP]...")
+@click.option("--stream", metavar="NAME", help="Drop this whole stream, in place of clips.")
+@json_option
+def remove(store: str, clips: tuple[str, ...], stream: str | None, as_json: bool) -> None:
+    """Erase clips for good, from every stream, with their subtitles and questions.
+
+    Example: vqa-pipe remove stores/folder.zarr talks/a.mp4
+    """
+    from vqa_pipe.pipeline import remove
+
+    _finish(result := remove(store, clips, stream=stream), lines.removal_lines(result), as_json)
 
 
 @cli.command()
 @click.argument("store")
 @json_option
-def info(store: str, as_json: bool) -> None:
-    """Show what a store holds and how it was made.
+def compact(store: str, as_json: bool) -> None:
+    """Join a store's small parts, and drop the rows that nothing lists.
 
-    Example: vqa-pipe info stores/pororoqa.zarr
+    Example: vqa-pipe compact stores/folder.zarr
     """
-    from vqa_pipe.pipeline import open_store
+    from vqa_pipe.pipeline import compact
 
-    _finish(open_store(store).info(), console.info_lines, as_json)
+    _finish(result := compact(store), lines.compaction_lines(result), as_json)
 
 
 @cli.command()
@@ -199,28 +258,22 @@ def verify(store: str, as_json: bool) -> None:
     from vqa_pipe.pipeline import verify
 
     result = verify(store)
-    _finish(vars(result) | {"ok": result.ok}, console.verification_lines, as_json)
+    _finish(vars(result) | {"ok": result.ok}, lines.verification_lines(result), as_json, result.ok)
 
 
-@cli.command()
-@click.option(
-    "--variant",
-    default="full",
-    show_default=True,
-    help="blind; for MDAM mul-fusion, frame-only, caption-only, early-fusion or no-self-attn; for STA visual-only.",
-)
+@cli.command(cls=TrainingCommand)
 @click.option("--seeds", type=click.IntRange(1, 1000), help="Train this many runs, from --seed on.")
 @training_options
 @cluster_options
 @json_option
 def train(as_json: bool, **options: Any) -> None:
-    """Train MDAM or STA on a store. The same command goes on with a run that was cut short.
+    """Train a model on a store. The same command goes on with a run that was cut short.
 
     Example: vqa-pipe train --store stores/tgif-qa.zarr --task action
     """
     from vqa_pipe.pipeline.training.train import train
 
-    _finish(train(**options), training_console.training_lines, as_json)
+    _finish(result := train(**options), score_lines.training_lines(result), as_json)
 
 
 @cli.command()
@@ -236,7 +289,7 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 
-    _finish(evaluate(run, **options), training_console.evaluation_lines, as_json)
+    _finish(result := evaluate(run, **options), _for_each_run(result, score_lines.evaluation_lines), as_json)
 
 
 @cli.command()
@@ -259,7 +312,7 @@ def predict(run: str, as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline.evaluation.evaluate import predict
 
-    _finish(predict(run, **options), training_console.prediction_lines, as_json)
+    _finish(result := predict(run, **options), _for_each_run(result, score_lines.prediction_lines), as_json)
 
 
 @cli.command()
@@ -278,10 +331,10 @@ def ensemble(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline.evaluation.ensemble import ensemble
 
-    _finish(ensemble(runs, **options), training_console.ensemble_lines, as_json)
+    _finish(result := ensemble(runs, **options), score_lines.ensemble_lines(result), as_json)
 
 
-@cli.command()
+@cli.command(cls=TrainingCommand)
 @click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True, help="Runs for each row.")
 @training_options
 @cluster_options
@@ -291,9 +344,9 @@ def ablate(as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe ablate --store stores/pororoqa.zarr --seeds 3
     """
-    from vqa_pipe.pipeline.workflows.ablate import ablate
+    from vqa_pipe.pipeline.workflows.ablate import ablate, ablation_lines
 
-    _finish(ablate(**options), training_console.ablation_lines, as_json)
+    _finish(result := ablate(**options), ablation_lines(result), as_json)
 
 
 @cli.command()
@@ -305,12 +358,13 @@ def datasets(as_json: bool) -> None:
     """
     from vqa_pipe.pipeline.datasets.manifest import catalogue
 
-    _finish({"datasets": catalogue()}, console.dataset_lines, as_json)
+    _finish({"datasets": (found := catalogue())}, lines.dataset_lines(found), as_json)
 
 
 @cli.command()
 @click.argument("store")
 @click.option("--format", type=click.Choice(["npy", "hdf5", "tgif-hdf5"]), required=True)
+@stream_option
 @click.option("--out", metavar="PATH", help="[default: named for the store, in this folder]")
 @click.option("--overwrite", is_flag=True, help="Replace the export there.")
 @json_option
@@ -321,12 +375,13 @@ def export(store: str, as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline import export
 
-    _finish(export(store, **options), console.export_lines, as_json)
+    _finish(result := export(store, **options), lines.export_lines(result), as_json)
 
 
 @cli.command()
 @click.argument("store")
 @click.argument("clip", required=False)
+@stream_option
 @moved_root_option
 @click.option("--out", metavar="FILE", help="[default: named for the store and the clip, in this folder]")
 @json_option
@@ -337,7 +392,7 @@ def inspect(store: str, clip: str | None, as_json: bool, **options: Any) -> None
     """
     from vqa_pipe.pipeline import inspect
 
-    _finish(inspect(store, clip, **options), console.page_lines, as_json)
+    _finish(result := inspect(store, clip, **options), lines.page_lines(result), as_json)
 
 
 @cli.command()
@@ -355,7 +410,7 @@ def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     from vqa_pipe.pipeline import write_report
 
-    _finish(write_report(runs, **options), console.page_lines, as_json)
+    _finish(result := write_report(runs, **options), lines.page_lines(result), as_json)
 
 
 @cli.command()
@@ -366,7 +421,9 @@ def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.option("--subtitles", metavar="FILE", help="[default: those beside or inside the video]")
 @subtitle_language_option
 @frames_fps_option
-@click.option("--weights", metavar="FILE", help="The backbone's weights, if the training store was made with them.")
+@click.option(
+    "--weights", multiple=True, metavar="FILE", help="Once for each file that the run's streams were made with."
+)
 @click.option("--word-vectors", metavar="NAME|FILE", help="The training store's, if they have moved.")
 @device_option
 @json_option
@@ -375,9 +432,9 @@ def ask(run: str, video: str, question: str, as_json: bool, **options: Any) -> N
 
     Example: vqa-pipe ask runs/folder-sta new.mp4 "What moves?" --option "the ball" --option "the box"
     """
-    from vqa_pipe.pipeline import ask
+    from vqa_pipe.pipeline.workflows.ask import answer_lines, ask
 
-    _finish(ask(run, video, question, **options), console.answer_lines, as_json)
+    _finish(result := ask(run, video, question, **options), answer_lines(result), as_json)
 
 
 def _fail(status: int, message: str) -> NoReturn:

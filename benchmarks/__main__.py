@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cluster, commands, extraction, parts, training
+from benchmarks import cluster, commands, extraction, parts, released, training
 from benchmarks.harness import Bench, hardware
 from benchmarks.workloads import MAKERS
 
@@ -14,6 +14,8 @@ CASES = {
     **{case.__name__: case for case in (parts.backbone, parts.fetching, parts.text, parts.glove, parts.batches)},
     "feeding": extraction.feeding,
     "training": training.case,
+    "streams": extraction.streams,
+    "released": released.released,
     "commands": commands.commands,
     "scaling": cluster.scaling,
     "many-clips": cluster.many_clips,

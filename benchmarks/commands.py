@@ -1,9 +1,10 @@
 """Every command and its Python call, on a small store and on one of TGIF-QA's size."""
 
+import dataclasses
+import itertools
 import shutil
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +35,8 @@ def tiny_clips(bench: Bench, clips: int) -> dict[str, Any]:
     return {"root": root, "backbone": TINY, "weights": bench.seeded_weights(TINY), "word_vectors": "none"}
 
 
-def _seconds(work: Callable[[], object], repeats: int, output: Path | None) -> float:
-    times = []
-    for _ in range(repeats):
-        if output:
-            shutil.rmtree(output, ignore_errors=True)
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)
-
-
 def commands(bench: Bench) -> None:
-    print(f"\n--help {_seconds(lambda: run(*COMMAND, '--help'), bench.repeats, None):.2f} s")
+    print(f"\n--help {bench.median_seconds(lambda: run(*COMMAND, '--help')):.2f} s")
     for clips in (100, bench.count(72_000)):
         print(f"\n{f'{clips:,} clips':<30}{'command':>10}{'Python call':>14}")
         _time_all(bench, clips)
@@ -61,15 +51,16 @@ def _time_all(bench: Bench, clips: int) -> None:
     def time_both(
         title: str, call: Callable[..., object], *arguments: object, anew: bool = False, **options: Any
     ) -> None:
-        repeats, output = (1 if clips > 1000 else bench.repeats, options["out"]) if anew else (bench.repeats, None)
+        timer = dataclasses.replace(bench, repeats=1) if anew and clips > 1000 else bench
+        clear = partial(shutil.rmtree, options["out"], ignore_errors=True) if anew else lambda: None
         command = [*COMMAND, title.split(",")[0].split()[0], *arguments, *flags(**options)]
         sides = (lambda: run(*command), lambda: call(*arguments, **options))
-        first, second = (_seconds(side, repeats, output) for side in sides)
+        first, second = (timer.median_seconds(side, clear) for side in sides)
         print(f"  {title:<28}{first:>8.2f} s{second:>12.2f} s", flush=True)
 
     time_both("extract", pipeline.extract, anew=True, dataset="tgif-qa", out=store, **source)
     time_both("extract, with nothing to do", pipeline.extract, dataset="tgif-qa", out=store, **source)
-    time_both("info", lambda path: pipeline.open_store(path).info(), store)
+    time_both("info", pipeline.info, store)
     time_both("verify", pipeline.verify, store)
     time_both("inspect", pipeline.inspect, store, out=work / "page.html")
     time_both("inspect CLIP", pipeline.inspect, store, "g1", out=work / "page.html")
@@ -80,3 +71,8 @@ def _time_all(bench: Bench, clips: int) -> None:
     time_both("predict", pipeline.predict, trained, split="val")
     time_both("report", pipeline.write_report, trained, out=work / "page.html")
     time_both("ask", pipeline.ask, trained, source["root"] / "gifs/g0.gif", "How often?", weights=source["weights"])
+    time_both("info RUN", pipeline.info, trained)
+    time_both("compact, with nothing to do", pipeline.compact, store)
+    clip_ids = (f"g{number}" for number in itertools.count(1))
+    sides = (lambda: run(*COMMAND, "remove", store, next(clip_ids)), lambda: pipeline.remove(store, next(clip_ids)))
+    print(f"  {'remove CLIP':<28}{bench.median_seconds(sides[0]):>8.2f} s{bench.median_seconds(sides[1]):>12.2f} s")

@@ -3,26 +3,20 @@
 import shutil
 import sys
 import time
-from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks.backbones import cosines
-from benchmarks.harness import COMMAND, Bench, run
+from benchmarks.harness import COMMAND, Bench, flags, run
 from benchmarks.plain_loop import STEPS, Clips
 from benchmarks.workloads import workload
-from vqa_pipe.pipeline import open_store
+from vqa_pipe.pipeline import extract, open_store
 from vqa_pipe.pipeline.core.cores import usable_cores
-from vqa_pipe.pipeline.datasets import scan
-from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.encoders.backbone import Backbone
+from vqa_pipe.pipeline.encoders.families import resnet152
+from vqa_pipe.pipeline.encoders.families.resnet152 import ResNet152
 from vqa_pipe.pipeline.encoders.resnet import onednn
-from vqa_pipe.pipeline.encoders.weights import RESNET152_PREPROCESS
-from vqa_pipe.pipeline.extraction.settings import FrameRequest
-from vqa_pipe.pipeline.extraction.task import Engine, Task
-from vqa_pipe.pipeline.store.files import files_at
-from vqa_pipe.pipeline.store.writer import PartWriter, prepare_store
 
 _OPTIONS = {
     "episodes": ["--dataset=pororoqa", "--word-vectors=none"],
@@ -64,6 +58,24 @@ def whole_command(bench: Bench, name: str) -> None:
     )
 
 
+def streams(bench: Bench) -> None:
+    """Decoding bounds the films, so sharing it shows most there."""
+    root, out, manifest = workload(bench, "films"), bench.work / "streams.zarr", bench.work / "streams.toml"
+    tables = {"frames": 'sampling = "midpoints"', "steps": "frames = 36"}
+    manifest.write_text(
+        'reader = "folder"\n'
+        + "".join(f'[streams.{name}]\n{keys}\nweights = "{bench.weights}"\n' for name, keys in tables.items())
+    )
+
+    def extract_in(*commands: dict[str, str]) -> None:
+        shutil.rmtree(out, ignore_errors=True)
+        for options in commands:
+            run(*COMMAND, "extract", *flags(dataset=manifest, root=root, out=out, **options))
+
+    contenders = {"one after the other": lambda: extract_in(*({"stream": name} for name in tables))}
+    bench.race("two streams: films", contenders | {"in one pass": lambda: extract_in({})})
+
+
 class _CentrePixel(torch.nn.Module):
     def forward(self, x):
         return x[:, :, 112, 112].repeat(1, 683)[:, :2048]
@@ -72,21 +84,20 @@ class _CentrePixel(torch.nn.Module):
 def feeding(bench: Bench) -> None:
     """Everything but the model, which is what bounds a fast GPU. With none, our side also normalises on the CPU."""
     root, out, cores = workload(bench, "tgif"), bench.work / "feeding.zarr", usable_cores()
-    manifest, outcomes = load_manifest("folder"), []
-    clips, store_root = scan(root, manifest).clips, FrameRequest(manifest, "resnet152", bench.weights, "auto").root()
+    outcomes, weights, encoder = [], bench.weights, ResNet152()
+    encoder.network = lambda weights: _CentrePixel()
 
     def ours() -> None:
         shutil.rmtree(out, ignore_errors=True)
-        writer = PartWriter.after(prepare_store(files_at(out), store_root))
-        backbone, started = Backbone(_CentrePixel(), RESNET152_PREPROCESS, 2048), time.thread_time()
-        with closing(Engine(backbone, store_root.settings, "auto", cores)) as engine:
-            outcome = engine.run(Task(writer, str(root), clips, "pyav", {}))
-        outcomes.append((outcome.seconds["decoders' processor time"], time.thread_time() - started))
+        started = time.thread_time()
+        with mock.patch.object(resnet152, "find", lambda name: encoder):
+            result = extract("folder", root=root, out=out, weights=weights, progress=False)
+        outcomes.append((result.waiting_seconds["decoders' processor time"], time.thread_time() - started))
 
     def loader() -> int:
         return sum(len(frames) for _, frames in torch.utils.data.DataLoader(Clips(root), None, num_workers=cores))
 
-    frames = STEPS * len(clips)
+    frames = STEPS * len(Clips(root))
     bench.race("feeding a model that costs nothing: tgif", {"DataLoader": loader, "vqa-pipe": ours}, frames, "frames")
     decoding, steering = frames / np.median(outcomes, 0)
     print(f"  frames for each second of processor time: a decoder {decoding:,.0f}, the main thread {steering:,.0f}")

@@ -45,6 +45,9 @@ class Bench:
             torch.save(seeded(timm.create_model(name)).state_dict(), path)
         return path
 
+    def median_seconds(self, work: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:
+        return statistics.median(_timed(work, before) for _ in range(self.repeats))
+
     def race(
         self, title: str, contenders: dict[str, Callable[[], object]], items: int = 0, unit: str = ""
     ) -> dict[str, float]:
@@ -55,9 +58,7 @@ class Bench:
         times: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(self.repeats):
             for name, contender in contenders.items():
-                started = time.perf_counter()
-                own = contender()
-                times[name].append(own if isinstance(own, float) else time.perf_counter() - started)
+                times[name].append(_timed(contender))
         medians = {name: statistics.median(values) for name, values in times.items()}
         print(f"\n{title}")
         for name, median in medians.items():
@@ -68,6 +69,13 @@ class Bench:
                 flush=True,
             )
         return medians
+
+
+def _timed(work: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:
+    before()
+    started = time.perf_counter()
+    own = work()
+    return own if isinstance(own, float) else time.perf_counter() - started
 
 
 def run(*command: object, watch: Callable[[psutil.Process], None] | None = None) -> int:

@@ -17,7 +17,7 @@ from benchmarks.stores import build_store
 from benchmarks.workloads import cached, workload
 from vqa_pipe.pipeline import open_store
 from vqa_pipe.pipeline.core.cores import usable_cores
-from vqa_pipe.pipeline.core.records import Clip
+from vqa_pipe.pipeline.core.records import Clip, SamplingRule
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.media.fetch import fetch_frames
@@ -30,8 +30,9 @@ def backbone(bench: Bench) -> None:
     import torchvision
 
     from vqa_pipe.pipeline.core.devices import choose_device
-    from vqa_pipe.pipeline.encoders.backbone import load_backbone
     from vqa_pipe.pipeline.encoders.embedder import Embedder
+    from vqa_pipe.pipeline.encoders.encoder import load_backbone
+    from vqa_pipe.pipeline.encoders.lanes import Lanes
     from vqa_pipe.pipeline.encoders.precision import fallback_modes
     from vqa_pipe.pipeline.encoders.resnet.int8 import calibration_pictures
 
@@ -62,13 +63,11 @@ def backbone(bench: Bench) -> None:
 
     with torch.no_grad(), ExitStack() as stack:
         contenders = {name: repeated(step) for name, step in others.items()}
+        lanes = stack.enter_context(closing(Lanes(device, cores)))
         for precision in ("auto",) if on_gpu else ("auto", "int8"):
-            embedder = stack.enter_context(
-                closing(Embedder(loaded, device, fallback_modes(loaded, device, precision), cores))
-            )
+            embedder = Embedder(loaded, fallback_modes(loaded, device, precision), lanes)
             contender = ours(embedder)
             contenders[f"vqa-pipe, {min(embedder.used).split()[0]}"] = contender
-        torch.set_num_threads(cores)  # for the others; the embedders' lanes keep their own count
         bench.race("ResNet-152 alone", contenders, batches * size, "frames")
 
 
@@ -102,7 +101,7 @@ def fetching(bench: Bench) -> None:
     clips = scan(root, load_manifest("folder", sampling="midpoints")).clips
 
     def ours(clip: Clip) -> list[int]:
-        return list(fetch_frames(str(root), clip, None, lambda image: None)[0].frame_indices)
+        return list(fetch_frames(str(root), clip, [SamplingRule()], lambda image, _: [None])[0][0][0].frame_indices)
 
     wanted, cores = {clip.id: ours(clip) for clip in clips}, usable_cores()
     readers: dict[str, Callable[[Clip, int], object]] = {}

@@ -1,30 +1,32 @@
-"""Real stores from given features, for tests that need no video and no backbone."""
+"""Real stores from given features, for benchmarks and tests that need no video and no backbone."""
 
+import numpy as np
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.hashing import fingerprint
-from vqa_pipe.pipeline.core.records import Dataset, FrameSettings, Preprocess, Slots
+from vqa_pipe.pipeline.core.records import FrameSettings, Preprocess, Slots
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.extraction.text import plan_text
+from vqa_pipe.pipeline.extraction.text import TextPlan
 from vqa_pipe.pipeline.store.files import files_at
-from vqa_pipe.pipeline.store.format import StoreMetadata
+from vqa_pipe.pipeline.store.format import StoreMetadata, StreamMetadata
+from vqa_pipe.pipeline.store.layout import prepare_store, prepare_stream
 from vqa_pipe.pipeline.store.reader import open_store
-from vqa_pipe.pipeline.store.text import write_text
-from vqa_pipe.pipeline.store.writer import Computed, PartWriter, prepare_store
+from vqa_pipe.pipeline.store.writer import NewRows, PartWriter
+from vqa_pipe.pipeline.text.vectors import identify
 
 
-def computed(clip_id, features, captions=()):
+def new_rows(clip_id, features, captions=()):
     rows = range(len(features))
     slots = Slots((clip_id,), (0,) * len(rows), tuple(rows), tuple(row / 10 for row in rows))
-    return Computed(features, slots, tuple(captions), plan="", stamp="", content=fingerprint(features.tobytes()))
+    new = NewRows.of(features.astype(np.float16), slots, plan="", stamp="", content=fingerprint(features.tobytes()))
+    return NewRows(new.features, replace(new.entry, captions=tuple(captions)))
 
 
 def build_store(path, features, questions=(), captions=None, *, dataset="folder", word_vectors="none", training=None):
     """`features` maps clip ids to [slots, width] arrays. With `captions` for each, the sampling is `midpoints`."""
-    sampling = "midpoints" if captions else "uniform"
     slots, width = next(iter(features.values())).shape
     settings = FrameSettings(
-        sampling=sampling,
+        sampling="midpoints" if captions else "uniform",
         frames=None if captions else slots,
         backbone="stand-in",
         weights_sha256="0" * 64,
@@ -33,14 +35,13 @@ def build_store(path, features, questions=(), captions=None, *, dataset="folder"
         precision="auto",
         width=width,
     )
-    manifest = load_manifest(str(dataset), sampling=sampling, word_vectors=str(word_vectors))
+    manifest, files = load_manifest(str(dataset), word_vectors=str(word_vectors)), files_at(path)
     manifest = manifest if training is None else replace(manifest, training=training)
-    root = StoreMetadata(dataset=manifest.name, settings=settings, parts=f"parts-{fingerprint(settings)}")
-    writer = PartWriter.after(prepare_store(files_at(path), root))
-    ids = list(features)
+    prepare_store(files, StoreMetadata(dataset=manifest.name))
+    prepare_stream(files, "frames", StreamMetadata(settings=settings, parts=f"parts-{settings.fingerprint}"), None)
+    writer, ids = PartWriter.after(open_store(path)), list(features)
     for start in range(0, len(ids), 500):
-        writer.write({c: computed(c, features[c], captions[c] if captions else ()) for c in ids[start : start + 500]})
-    store = open_store(path)
-    work = plan_text(manifest, Dataset(questions=list(questions)), store, store.entries, {}, None)
-    write_text(store.files, work.compute(), work.old)
+        writer.write({c: new_rows(c, features[c], captions[c] if captions else ()) for c in ids[start : start + 500]})
+    texts = {clip: tuple(captions[clip]) for clip in sorted(features)} if captions else {}
+    TextPlan(manifest, list(questions), texts, None, identify(manifest.word_vectors)).write(files)
     return open_store(path)

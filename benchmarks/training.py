@@ -61,7 +61,7 @@ class LiteralTrainer:
         literal, sizes = LiteralSTA, {}
         if recipe.model == "mdam":
             literal, sizes = LiteralMDAM, {"slots": recipe.story_length, "words": recipe.positions}
-        self.learning, self.answering = (literal(answerer.model, answerer.config, p) for p in (recipe.dropout, 0))
+        self.learning, self.answering = (literal(answerer.model, answerer.model.config, p) for p in (recipe.dropout, 0))
         self.optimizer = {"adam": torch.optim.Adam, "adamax": torch.optim.Adamax}[recipe.optimizer](self.parameters)
         self.batches = {}
         for split in ("train", "val"):

@@ -29,7 +29,7 @@ def best_validation(store, model, settings, literal):
     network, transcription = trainer.model, {"mdam": LiteralMDAM, "sta": LiteralSTA}[model]
 
     def forward(batch):
-        equations = transcription(network, trainer.answerer.config, recipe.dropout * network.training)
+        equations = transcription(network, network.config, recipe.dropout * network.training)
         return Output(equations(pad(batch)), {})
 
     if literal:

@@ -61,6 +61,11 @@ def _films(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
         )
 
 
+def _clips(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
+    for number in range(bench.count(12)):
+        yield _cut(bench, draw, root / f"{number}.mp4", 72, 24, (1280, 720))
+
+
 def _short(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
     yield _cut(bench, draw, root / "0.mp4", 120, 24, (640, 360))
 
@@ -70,6 +75,7 @@ MAKERS: dict[str, Callable[[Bench, random.Random, Path], Iterator[Cut]]] = {
     "tgif": partial(_gifs, count=200, shortest=10),
     "episodes": _episodes,
     "films": _films,
+    "clips": _clips,
     "short": _short,
 }
 

@@ -1,1 +1,1 @@
-"""The two networks: tensors in, tensors out."""
+"""One file for each model: tensors in, tensors out. A file that defines `SPEC` is offered as `--model`."""

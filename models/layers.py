@@ -1,5 +1,7 @@
 """Layers that are not particular to either paper."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -41,12 +43,21 @@ class Standardize(nn.Module):
         super().__init__()
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("scale", torch.ones(()))
+        self._widths = [features]
+
+    def divide(self, widths: Sequence[int]) -> None:
+        """Give each of several joined streams a scale of its own, so that the largest does not drown the others."""
+        self._widths, self.scale = list(widths), torch.ones(sum(widths))
 
     def fit(self, frames: Tensor) -> None:
-        # One scale for all features: a scale for each would blow up those that rarely fire.
-        spread = frames.float().var(0, correction=0).mean().sqrt()
+        # A stream has one scale for all its features, since a scale for each would blow up those that rarely fire.
         self.mean.copy_(frames.float().mean(0))
-        self.scale.fill_(1 / float(spread) if spread > 1e-6 else 1.0)
+        variances = frames.float().var(0, correction=0).split(self._widths)
+        for scale, variance in zip(
+            self.scale.view(-1).split(self._widths if self.scale.ndim else 1), variances, strict=True
+        ):
+            spread = float(variance.mean().sqrt())
+            scale.fill_(1 / spread if spread > 1e-6 else 1.0)
 
     def forward(self, frames: Tensor) -> Tensor:
         return frames.to(self.mean.dtype, copy=True).sub_(self.mean).mul_(self.scale)

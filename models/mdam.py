@@ -5,14 +5,30 @@ What does not depend on the question is computed once per story. Our additions a
 variant and `frame_width`, which the paper's setting leaves at 0.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Annotated
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Output, Sentences, SequenceLayout
 from vqa_pipe.models.layers import Standardize, WordVectors, masked_softmax
+from vqa_pipe.models.spec import (
+    AnswerKind,
+    Depth,
+    Fraction,
+    LearningRate,
+    ModelSpec,
+    Phase,
+    Published,
+    Recipe,
+    Shapes,
+    Size,
+    described,
+)
 
 # The inputs of each variant.
 VARIANTS = {
@@ -149,7 +165,7 @@ class QuestionAttention(AttentionLayer):
         return self.update(x, slots.unpad(weights[..., None] * keys)), weights.transpose(1, 2)
 
 
-class Stream(nn.Module):
+class Branch(nn.Module):
     """Both attentions and the aggregation, over one modality."""
 
     def __init__(self, width: int, config: MDAMConfig) -> None:
@@ -210,14 +226,14 @@ class ResidualFusion(nn.ModuleList):
 class MDAM(nn.Module):
     """Scores each option of each question.
 
-    The attention maps are named for their stream: `frames`, `captions`, or `fused` under early
+    The attention maps are named for their input: `frames`, `captions`, or `fused` under early
     fusion. `frames` is [questions, layers, heads, slots], the attention by the question, and
     `frames_self` is [questions, layers, heads, slots, slots].
     """
 
     def __init__(self, config: MDAMConfig, words: WordVectors) -> None:
         super().__init__()
-        self.variant, self.inputs = config.variant, VARIANTS[config.variant]
+        self.config, self.variant, self.inputs = config, config.variant, VARIANTS[config.variant]
         width, frame_width = config.width, config.frame_width or config.features
         self.sentences = SentenceEncoder(words, config)
         if "frames" in self.inputs:
@@ -225,10 +241,10 @@ class MDAM(nn.Module):
             self.narrow = nn.Linear(config.features, frame_width) if config.frame_width else nn.Identity()
         if self.variant == "early-fusion":
             self.early_fusion = ResidualFusion(frame_width, config)
-            self.streams = nn.ModuleDict({"fused": Stream(width, config)})
+            self.streams = nn.ModuleDict({"fused": Branch(width, config)})
         else:
             widths = {"frames": frame_width, "captions": width}
-            self.streams = nn.ModuleDict({s: Stream(widths[s], config) for s in self.inputs})
+            self.streams = nn.ModuleDict({s: Branch(widths[s], config) for s in self.inputs})
             if self.variant != "mul-fusion":
                 self.fusion = nn.ModuleDict({s: ResidualFusion(width, config) for s in self.inputs})
             self.output = nn.Linear(width * max(1, len(self.inputs)), width, bias=False)
@@ -259,7 +275,7 @@ class MDAM(nn.Module):
         return Output(batch.choices.pad(scores[:, 0], -torch.inf), attention)
 
     def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, SequenceLayout, Tensor | None]]:
-        """Each stream's input: frames for each story, captions for each question."""
+        """Each branch's input: frames for each story, captions for each question."""
         memories: dict[str, tuple[Tensor, SequenceLayout, Tensor | None]] = {}
         if "frames" in self.inputs:
             frames = self.narrow(self.standardize(batch.frames))
@@ -283,3 +299,84 @@ class MDAM(nn.Module):
         else:
             joint = [self.fusion[name](question, x) for name, x in summaries.items()]
         return self.output(self.dropout(torch.cat(joint or [question], 1))).tanh()
+
+
+class MDAMRecipe(Recipe, frozen=True, kw_only=True, tag="mdam"):
+    hinge_share: Annotated[Fraction, described("MDAM: the share of the epochs in the second phase.")]
+    hinge_learning_rate: Annotated[LearningRate, described("MDAM: the second phase's rate.")]
+    heads: Annotated[Depth, described("MDAM: attention heads.")]
+    attention_layers: Annotated[Depth, described("MDAM: L_attn.")]
+    fusion_layers: Annotated[Depth, described("MDAM: L_m.")]
+    positions: Annotated[Size, described("MDAM: M, the word positions.")]
+    frame_width: Annotated[
+        int, msgspec.Meta(ge=0, le=16_384), described("MDAM: project frames to this width; 0 does not.")
+    ] = 0
+
+    def __post_init__(self) -> None:
+        if self.width % 4 or self.width % self.heads:
+            raise ValueError(f"--width {self.width} must be a multiple of 4 and of --heads {self.heads}")
+
+
+def _build(recipe: MDAMRecipe, shapes: Shapes, words: WordVectors) -> MDAM:
+    return MDAM(msgspec.convert(msgspec.structs.asdict(recipe) | {"features": shapes.features}, MDAMConfig), words)
+
+
+def _phases(recipe: MDAMRecipe, kind: AnswerKind) -> list[Phase]:
+    end = recipe.epochs + 1
+    switch = end - math.floor(recipe.epochs * recipe.hinge_share)
+    return [
+        Phase("cross-entropy", recipe.learning_rate, range(1, switch)),
+        Phase("categorical-hinge", recipe.hinge_learning_rate, range(switch, end)),
+    ]
+
+
+def _attention(maps: dict[str, Tensor], option: int) -> dict[str, Tensor]:
+    """The last layer's attention by the question, averaged over its heads."""
+    return {name: weights[0, -1].mean(0) for name, weights in maps.items() if not name.endswith("_self")}
+
+
+_PAPER_FRAMES = {"backbone": "resnet152", "sampling": "midpoints"}
+SPEC = ModelSpec(
+    recipe=MDAMRecipe,
+    paper={
+        **{"width": 512, "word_width": 300, "heads": 8, "attention_layers": 2, "fusion_layers": 1},
+        **{"story_length": 20, "positions": 100, "optimizer": "adam", "batch_size": 16, "epochs": 160},
+        **{"learning_rate": 0.01, "hinge_learning_rate": 0.0001},
+        # The paper does not give the rest.
+        **{"hinge_share": 0.5, "dropout": 0.1, "story": "merge", "group_size": 1, "schedule": "constant"},
+        **{"clip": 0, "standardize": False},
+    },
+    default={
+        **{"epochs": 20, "learning_rate": 0.0001, "hinge_learning_rate": 0.00001, "hinge_share": 0.25},
+        **{"schedule": "cosine", "group_size": 8, "standardize": True},
+    },
+    variants=VARIANTS,
+    answer_kinds=("choice",),
+    build=_build,
+    phases=_phases,
+    attention=_attention,
+    # Section 4.2 and Fig. 5.
+    ablations={variant: {"variant": variant} for variant in VARIANTS}
+    | {
+        f"full-attn{attention}-fusion{fusion}": {"attention_layers": attention, "fusion_layers": fusion}
+        for attention in (1, 2, 3)
+        for fusion in (1, 2, 3)
+        if (attention, fusion) != (2, 1)
+    },
+    published={
+        "pororoqa": Published(
+            _PAPER_FRAMES,
+            "glove.6B",
+            "on test episodes of its own choice, which it does not list",
+            [({}, 0.489), ({"variant": "no-self-attn"}, 0.473), ({"variant": "early-fusion"}, 0.461)],
+        ),
+        "movieqa": Published(
+            _PAPER_FRAMES,
+            "glove.6B",
+            "on the benchmark's hidden test labels; the paper trains an ensemble of 20",
+            [({}, 0.4141)],
+        ),
+    },
+    architecture=("width", "frame_width", "heads", "attention_layers", "fusion_layers", "story_length"),
+    preference=2,
+)

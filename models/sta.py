@@ -6,6 +6,8 @@ option continues from its question's state. The `blind` variant is our addition.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from vqa_pipe.models.batch import Batch, Output, SequenceLayout
 from vqa_pipe.models.layers import PackedLSTM, Standardize, WordVectors, masked_softmax
+from vqa_pipe.models.spec import Depth, ModelSpec, Published, Recipe, Shapes, described, one_phase
 
 # The inputs of each variant.
 VARIANTS = {"full": ("frames",), "visual-only": ("frames",), "blind": ()}
@@ -142,3 +145,68 @@ class STA(nn.Module):
         asked, offered = text.arrange(text.states)
         on_asked, on_offered = weights.sum(2).split([asked.shape[1], offered.shape[2]], 2)
         return on_asked @ asked + (on_offered[:, :, None] @ offered)[:, :, 0]
+
+
+class STARecipe(Recipe, frozen=True, kw_only=True, tag="sta"):
+    segments: Annotated[Depth, described("STA: N, the segments.")]
+
+
+def _build(recipe: STARecipe, shapes: Shapes, words: WordVectors) -> STA:
+    sizes = shapes.classes, recipe.width, recipe.segments
+    return STA(STAConfig(shapes.features, recipe.variant, shapes.answer_kind, *sizes, recipe.dropout), words)
+
+
+def _attention(maps: dict[str, Tensor], option: int) -> dict[str, Tensor]:
+    """The attention for the chosen option. That to its words is averaged over the slots."""
+    return {
+        name: weights[0, option].mean(0) if name == "words" else weights[0, option] for name, weights in maps.items()
+    }
+
+
+# Table 2: each task and variant with 1 to 4 segments. The scores of `count` are mean squared errors.
+_TGIF_QA_SCORES = {
+    ("action", "full"): (0.7194, 0.7216, 0.7238, 0.7234),
+    ("action", "visual-only"): (0.7102, 0.7146, 0.7168, 0.7124),
+    ("transition", "full"): (0.7867, 0.7884, 0.7896, 0.7903),
+    ("transition", "visual-only"): (0.7724, 0.7747, 0.7731, 0.7757),
+    ("frameqa", "full"): (0.5601, 0.5592, 0.5652, 0.5664),
+    ("frameqa", "visual-only"): (0.5489, 0.5505, 0.555, 0.5547),
+    ("count", "full"): (4.26, 4.25, 4.27, 4.25),
+    ("count", "visual-only"): (4.32, 4.37, 4.34, 4.33),
+}
+SPEC = ModelSpec(
+    recipe=STARecipe,
+    paper={
+        **{"width": 512, "word_width": 300, "segments": 4, "story": "all", "story_length": 36},
+        **{"optimizer": "adamax", "batch_size": 128, "epochs": 30},
+        # The paper does not give the rest.
+        **{"learning_rate": 0.002, "clip": 0.25, "dropout": 0.2, "group_size": 1, "schedule": "constant"},
+        "standardize": False,
+    },
+    default={"schedule": "cosine", "group_size": 4, "standardize": True},
+    variants=VARIANTS,
+    answer_kinds=("choice", "count", "word"),
+    build=_build,
+    phases=partial(one_phase, choice_loss="pairwise-hinge"),
+    attention=_attention,
+    ablations={
+        f"{variant}-n{segments}": {"variant": variant, "segments": segments}
+        for variant in ("full", "visual-only")
+        for segments in (1, 2, 3, 4)
+    }
+    | {"blind": {"variant": "blind"}},
+    published={
+        "tgif-qa": Published(
+            {"backbone": "resnet152", "sampling": "uniform", "frames": 36},
+            "glove.840B",
+            "on the published test questions",
+            [
+                ({"task": task, "variant": variant, "segments": segments}, score)
+                for (task, variant), scores in _TGIF_QA_SCORES.items()
+                for segments, score in enumerate(scores, 1)
+            ],
+        )
+    },
+    architecture=("width", "segments", "story_length"),
+    preference=1,
+)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.report.runs import write_report as write_report
     from vqa_pipe.pipeline.store.export import export as export
     from vqa_pipe.pipeline.store.reader import open_store as open_store
+    from vqa_pipe.pipeline.store.rewrite import compact as compact
+    from vqa_pipe.pipeline.store.rewrite import remove as remove
     from vqa_pipe.pipeline.store.verify import verify as verify
     from vqa_pipe.pipeline.training.dataset import QuestionDataset as QuestionDataset
     from vqa_pipe.pipeline.training.dataset import collate as collate
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.workflows.ablate import ablate as ablate
     from vqa_pipe.pipeline.workflows.ask import ask as ask
     from vqa_pipe.pipeline.workflows.download import download as download
+    from vqa_pipe.pipeline.workflows.info import info as info
 
 _MODULES = {
     "InputError": "core.errors",
@@ -32,6 +35,9 @@ _MODULES = {
     "write_report": "report.runs",
     "ask": "workflows.ask",
     "open_store": "store.reader",
+    "compact": "store.rewrite",
+    "remove": "store.rewrite",
+    "info": "workflows.info",
     "verify": "store.verify",
     "train": "training.train",
     "evaluate": "evaluation.evaluate",
@@ -48,3 +54,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,6 +8,8 @@ from functools import cache
 import numpy as np
 
 from benchmarks.media import run_ffmpeg
+from vqa_pipe.pipeline.core.records import SamplingRule
+from vqa_pipe.pipeline.media.fetch import fetch_frames
 
 
 @cache
@@ -66,3 +68,9 @@ def uniform_indices(frames, steps):
 
 def midpoint_indices(times, cues):
     return [max([0, *(n for n, time in enumerate(times) if time <= (a + b) / 2 + 1e-6)]) for a, b, _ in cues]
+
+
+def fetch_one(root, clip, steps, take, decoder="pyav", **options):
+    """The slots and values that the product gives for one sampling: `steps` equal steps, or with None, midpoints."""
+    sampled, _ = fetch_frames(root, clip, [SamplingRule(steps)], lambda image, _: [take(image)], decoder, **options)
+    return sampled[0]

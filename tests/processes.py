@@ -12,7 +12,7 @@ from benchmarks.harness import COMMAND, flags
 HURRIED = [
     COMMAND[0],
     "-c",
-    "import vqa_pipe.pipeline.extraction.task as t, vqa_pipe.cli as c; t._PART_SECONDS = (0.05,) * 2; c.main()",
+    "import vqa_pipe.pipeline.extraction.parts as t, vqa_pipe.cli as c; t._PART_SECONDS = (0.05,) * 2; c.main()",
 ]
 
 

@@ -43,11 +43,11 @@ def read_with_zarr(path, clip_id):
 def assert_same_stores(path, expected_path):
     store, expected = open_store(path), open_store(expected_path)
     assert (store.clip_ids, store.failures) == (expected.clip_ids, expected.failures)
-    assert (store.dataset, store.root.settings) == (expected.dataset, expected.root.settings)
+    assert (store.dataset, store.stream().settings) == (expected.dataset, expected.stream().settings)
     assert (store.questions(), store.text().fingerprint) == (expected.questions(), expected.text().fingerprint)
     for clip_id in store.clip_ids:
         clip, other = store.clip(clip_id), expected.clip(clip_id)
-        assert (clip.sources, clip.captions) == (other.sources, other.captions)
+        assert (clip.sources, clip.captions, clip.cues) == (other.sources, other.captions, other.cues)
         assert (clip.frame_indices.tolist(), clip.times.tolist()) == (
             other.frame_indices.tolist(),
             other.times.tolist(),

@@ -20,8 +20,9 @@ from tests.training.worlds import TINY, world_store
 from vqa_pipe.models.batch import SequenceLayout
 from vqa_pipe.models.mdam import MDAMConfig, QuestionAttention, SelfAttention
 from vqa_pipe.pipeline import InputError, Stopped, extract, train
-from vqa_pipe.pipeline.core.devices import assigned_gpu, choose_device, true_fp32
-from vqa_pipe.pipeline.encoders.backbone import Backbone
+from vqa_pipe.pipeline.core.context import TaskContext, running_in
+from vqa_pipe.pipeline.core.devices import choose_device, true_fp32
+from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.precision import FP32, PrecisionMode
 from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.training.hardware import Hardware
@@ -47,7 +48,7 @@ def test_a_gpu_that_was_asked_for_is_never_replaced(unusable_gpus, tmp_path, tin
 def test_auto_says_what_to_install_and_takes_the_cpu_except_on_a_worker(unusable_gpus, caplog):
     assert choose_device("auto") == CPU
     assert "pip install" in caplog.text
-    with assigned_gpu(3), pytest.raises(InputError, match="--device cuda:1"):
+    with running_in(TaskContext(worker_rank=3)), pytest.raises(InputError, match="--device cuda:1"):
         choose_device("auto")
 
 
@@ -79,11 +80,11 @@ class Hungry(torch.nn.Module):
     ],
 )
 def test_lack_of_memory_shrinks_the_batch_and_keeps_the_arithmetic(message):
-    crops, arithmetics = [np.full((8, 8, 3), 255, np.uint8)] * 4, [PrecisionMode(torch.float16), FP32]
-    _, embedder = embed(Backbone(Hungry(message, 1), PLAIN, 3), arithmetics, crops)
+    crops, modes = [np.full((8, 8, 3), 255, np.uint8)] * 4, [PrecisionMode(torch.float16), FP32]
+    _, embedder = embed(Backbone(Hungry(message, 1), PLAIN), modes, crops)
     assert (embedder.batch_size, embedder.used) == (1, {"fp16"})
     with pytest.raises(Stopped, match="out of memory"), Hardware.choose("cpu").running():
-        embed(Backbone(Hungry(message, 0), PLAIN, 3), arithmetics, crops)
+        embed(Backbone(Hungry(message, 0), PLAIN), modes, crops)
 
 
 def test_fp32_is_not_tf32_in_convolutions_or_lstms():

@@ -13,12 +13,12 @@ from benchmarks.media import make_video, run_ffmpeg
 from tests.datasets.test_benchmarks import BENCHMARKS, write
 from tests.decoding.test_bad_files import CONTAINERS
 from tests.layouts import EPISODE, make_movieqa, make_pororoqa, make_tgif_qa
+from tests.media import fetch_one
 from tests.text.test_subtitles import OTHER_FORMATS
 from vqa_pipe.pipeline.core.errors import ClipError, InputError
 from vqa_pipe.pipeline.core.records import Clip
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.media.fetch import fetch_frames
 from vqa_pipe.pipeline.text.vectors import look_up
 
 ROUNDS = int(os.environ.get("VQA_PIPE_FUZZ_ROUNDS", 100))
@@ -122,4 +122,4 @@ def test_a_subtitle_track(tmp_path):
 @pytest.mark.parametrize("name", [*CONTAINERS, "a.mp4"])
 def test_videos(tmp_path, name):
     path = make_video(tmp_path / name, seconds=0.5, size="32x32", args=CONTAINERS.get(name, ""))
-    fuzz(path, lambda: fetch_frames(str(tmp_path), Clip(name, (name,)), 3, lambda image: image.tobytes()))
+    fuzz(path, lambda: fetch_one(str(tmp_path), Clip(name, (name,)), 3, lambda image: image.tobytes()))

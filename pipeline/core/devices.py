@@ -3,17 +3,19 @@
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.errors import InputError, cause
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
-_thread = threading.local()
+_fp32_lock = threading.Lock()
+_fp32_users: list[ExitStack] = []
 # Only torch's own allocator raises `OutOfMemoryError`. cuDNN finds no engine when none has room for its workspace.
 _OUT_OF_MEMORY = (
     *("out of memory", "can't allocate memory", "_alloc_failed", "_allocation_failed"),
@@ -25,9 +27,9 @@ def choose_device(name: str) -> "torch.device":
     """The device that --device names, once it has run a kernel. Only `auto` may settle for the CPU."""
     import torch
 
-    assigned = getattr(_thread, "gpu", None)
-    if assigned is not None and name in ("auto", "cuda"):
-        name = f"cuda:{assigned}"
+    rank = task_context().worker_rank
+    if rank is not None and name in ("auto", "cuda") and torch.cuda.device_count():
+        name = f"cuda:{rank % torch.cuda.device_count()}"  # a worker that has a GPU never falls back to the CPU
     if name == "cpu" or (name == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
     try:
@@ -94,24 +96,6 @@ def local_devices(device: str) -> list[str]:
     return names
 
 
-def worker_device(devices: Sequence[str]) -> str:
-    """The --device for workers that each see only their own of these."""
-    return "auto" if "cpu" in devices else "cuda"
-
-
-@contextmanager
-def assigned_gpu(rank: int) -> Iterator[None]:
-    """For a cluster's worker: `auto` and `cuda` mean one GPU in this thread, which the CPU never stands in for."""
-    import torch
-
-    count = torch.cuda.device_count()
-    _thread.gpu = rank % count if count else None
-    try:
-        yield
-    finally:
-        del _thread.gpu
-
-
 def start_thread(device: "torch.device") -> None:
     """A new thread's GPU is number 0, on which streams and pinned memory would then take room."""
     import torch
@@ -122,15 +106,23 @@ def start_thread(device: "torch.device") -> None:
 
 @contextmanager
 def true_fp32() -> Iterator[None]:
-    """By default cuDNN computes fp32 convolutions and LSTMs in TF32, which has 10 bits of precision and not 23."""
+    """Keep cuDNN from computing fp32 convolutions and LSTMs in TF32, which has 10 bits of precision and not 23.
+
+    torch has one such setting for the whole process, so it is put back when the last thread leaves.
+    """
     import torch
 
     cudnn: Any = torch.backends.cudnn
-    with ExitStack() as undo:
+    with _fp32_lock:
+        _fp32_users.append(undo := ExitStack())
         for operator in (cudnn.conv, cudnn.rnn):
             undo.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
             operator.fp32_precision = "ieee"
+    try:
         yield
+    finally:
+        with _fp32_lock:
+            _fp32_users.pop().close()  # whichever thread leaves last takes the first one's values
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -17,3 +17,8 @@ def cause(error: BaseException) -> str:
     """What a library's exception says, as one short line."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(text.split())[:300]
+
+
+def flag(keyword: str) -> str:
+    """The command's option for a Python keyword, by which messages name it."""
+    return "--" + keyword.replace("_", "-")

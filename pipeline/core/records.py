@@ -1,17 +1,30 @@
 """The plain records that pass between stages."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.hashing import fingerprint
 
-Sampling = Literal["midpoints", "uniform"]
+Sampling = Literal["midpoints", "uniform", "rate"]
 Split = Literal["train", "val", "test"]
 Precision = Literal["auto", "fp32", "int8"]
 Decoder = Literal["pyav", "decord"]
-UNNAMED_IMPORT = "imported from "  # how a store's `backbone` begins without --features-name
+DEFAULT_STREAM = "frames"
+STREAM_NAME = r"^[a-z0-9][a-z0-9_-]{0,39}\Z"  # it names a folder, also where letter case makes no difference
+# How the `backbone` of imported features begins, with --features-name and without it.
+NAMED_IMPORT, UNNAMED_IMPORT = "imported as ", "imported from "
+
+
+class ClipProblem(TypedDict):
+    clip: str
+    reason: str
+
+
+def clip_problems(reasons: dict[str, str]) -> list[ClipProblem]:
+    return [{"clip": clip, "reason": reason} for clip, reason in reasons.items()]
 
 
 class Cue(Struct, frozen=True, gc=False):
@@ -45,6 +58,7 @@ class Clip(Struct, frozen=True, gc=False):
     frame_count: int | None = None  # the number of frames that the cues' frame indices assume
     frames_fps: float | None = None  # the rate of a folder of frames
     problem: str | None = None  # why it cannot be extracted
+    subtitle_problem: str | None = None  # why its subtitles cannot be used; only midpoint sampling needs them
     missing: bool = False  # the problem is that a file is not there
     track: Track | None = None
 
@@ -53,9 +67,13 @@ class Clip(Struct, frozen=True, gc=False):
         """The caption of each slot under midpoint sampling, if the video outlasts its cues."""
         return self.scene_captions or tuple(cue.text for cue in self.cues or ()) or ("",)
 
-    def has_lost(self, stored_captions: tuple[str, ...]) -> bool:
-        """Whether the subtitles that gave these captions have gone."""
-        return self.cues is None and self.scene_captions is None and any(stored_captions)
+    @property
+    def has_subtitles(self) -> bool:
+        return self.cues is not None or self.scene_captions is not None
+
+    def requiring_subtitles(self) -> "Clip":
+        """The clip as midpoint sampling sees it, for which a problem with the subtitles is a problem with the clip."""
+        return replace(self, problem=self.problem or self.subtitle_problem) if self.subtitle_problem else self
 
 
 class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
@@ -101,11 +119,19 @@ class Preprocess(Struct, frozen=True):
     squash: bool = False  # resize both sides, whatever their ratio
 
 
+class SamplingRule(Struct, frozen=True):
+    """Which frames to take: at equal steps, at a rate, or with neither, at the captions' midpoints."""
+
+    steps: int | None = None
+    fps: float | None = None
+
+
 class FrameSettings(Struct, frozen=True, kw_only=True):
-    """All that decides a store's features. Device and decoder do not."""
+    """All that decides a stream's features. Device and decoder do not."""
 
     sampling: Sampling
-    frames: int | None  # steps for each clip under uniform sampling
+    frames: int | None  # steps for each clip under uniform sampling; None if imported arrays keep their lengths
+    fps: float | None = None  # under `rate` sampling
     backbone: str
     weights_sha256: str
     weights_file: str | None  # its name, if the weights were not the published ones
@@ -115,9 +141,21 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for features that were made in the same way. Checkpoints hold it, so its recipe is fixed."""
+        """Equal for features that were made in the same way. Runs record it, so the way to compute it is fixed."""
         values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
-        return fingerprint(*values, self.width)
+        return fingerprint(*values, self.width, *([self.fps] if self.fps else []))
+
+    @property
+    def rule(self) -> SamplingRule:
+        return SamplingRule(self.frames, self.fps)
+
+    @property
+    def row_per_caption(self) -> bool:
+        return self.sampling == "midpoints"
+
+    @property
+    def is_import(self) -> bool:
+        return self.preprocess is None
 
     @property
     def is_unnamed_import(self) -> bool:
@@ -129,13 +167,14 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
         return "float32" if self.precision == "fp32" else "float16"
 
 
-class VideoStats(Struct, frozen=True, gc=False):
+class VideoStats(Struct, frozen=True, gc=False, omit_defaults=True):
     """What decoding showed of a clip, kept so that mistakes can be spotted without the videos."""
 
     frames: int
     seconds: float | None
     distinct: int  # of its slots' pictures
     black: int  # slots
+    source_seconds: tuple[float, ...] = ()  # the length of each file, in a clip of several
 
 
 class Slots(Struct, frozen=True):

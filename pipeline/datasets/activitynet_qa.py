@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vqa_pipe.pipeline.core.records import Dataset, Question
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import require, split_files, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
@@ -12,7 +13,7 @@ _TYPES = ("motion", "spatial", "temporal", "yes/no", "colour", "object", "locati
 TYPE_GROUPS = dict.fromkeys(_TYPES[3:], "free")
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     questions, unique, answered = [], UniqueIds(), UniqueIds()
     for split, path in split_files(root, manifest.layout.questions, "{}_q.json"):
         name = under(manifest.layout.questions, f"{split}_a.json")

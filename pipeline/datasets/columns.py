@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from string import ascii_lowercase
 
-from vqa_pipe.pipeline.datasets.manifest import Role
+from vqa_pipe.pipeline.datasets.manifest import ColumnRole
 from vqa_pipe.pipeline.datasets.question_files import GROUP, KEY, OWN_KEY
 from vqa_pipe.pipeline.datasets.tables import Row, column_name
 
 # Where a table has several, the first is meant: Video-MME names its files by `videoID`, and not by `video_id`.
-_USUAL_NAMES: dict[Role, str] = {
+_USUAL_NAMES: dict[ColumnRole, str] = {
     "video": "video video_path video_file video_name videoid video_id video_idx vid_name vid q_uid clip clip_id "
     f"filename file_name {KEY} {OWN_KEY}",
     "question": "question q question_text query",
@@ -28,20 +28,20 @@ _OPTION_PREFIXES = ("a", "option", "choice", "candidate", "answer", "opt", "")
 NO_OPTIONS = "none"
 
 
-def names_for(role: Role, given: Mapping[Role, str]) -> list[str]:
+def names_for(role: ColumnRole, given: Mapping[ColumnRole, str]) -> list[str]:
     return [column_name(given[role])] if role in given else _USUAL_NAMES[role].split()
 
 
 @dataclass(frozen=True)
 class Columns:
-    roles: dict[Role, str]  # without the roles that no column has
+    roles: dict[ColumnRole, str]  # without the roles that no column has
     options: list[str]  # one column for each option, where there is no list of them
     others: list[str]
 
     @classmethod
-    def of(cls, names: Collection[str], given: Mapping[Role, str], first: Row) -> "Columns":
+    def of(cls, names: Collection[str], given: Mapping[ColumnRole, str], first: Row) -> "Columns":
         """`given` is --columns. Its `options` may also be the start of numbered names, or names joined by `+`."""
-        roles: dict[Role, str] = {}
+        roles: dict[ColumnRole, str] = {}
         for role in _USUAL_NAMES:
             taken = {column_name(name) for other, name in given.items() if other != role}
             if name := next((name for name in names_for(role, given) if name in names and name not in taken), None):

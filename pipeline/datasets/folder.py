@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import ClipError, InputError
-from vqa_pipe.pipeline.core.hashing import stamp
-from vqa_pipe.pipeline.core.records import Clip, Dataset, Track
-from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
+from vqa_pipe.pipeline.core.records import Clip, Dataset
+from vqa_pipe.pipeline.datasets.captions import read_cues
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.folder_questions import find_questions, read_questions
 from vqa_pipe.pipeline.datasets.layout import folded, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
-from vqa_pipe.pipeline.datasets.tracks import CONTAINERS, choose_language, read_track
+from vqa_pipe.pipeline.datasets.tracks import TrackReader, choose_language
 from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES, walk
 from vqa_pipe.pipeline.media.names import ANIMATION_SUFFIXES, VIDEO_SUFFIXES, natural_key, suffix, videos_and_frames
 
@@ -25,7 +25,7 @@ _FILE_SUFFIXES = VIDEO_SUFFIXES | ANIMATION_SUFFIXES
 _LANGUAGE_TAG = re.compile(r"([a-z]{2,12}([-_][a-z0-9]{2,8})*|[a-z]{2,3}-[\w-]{1,60})(\.(sdh|cc|hi|forced|default))*")
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     top, videos, subtitles = require(root, manifest.layout.videos), list[str](), list[str]()
     for folder, names in walk(top, "."):
         found, frames = videos_and_frames(top / folder, names)
@@ -33,27 +33,35 @@ def read(root: Path, manifest: Manifest) -> Dataset:
         if len(frames) > 2 * len(found):  # fewer are the videos' thumbnails, and more may have a preview beside them
             videos.append(folder)
         subtitles += [under(folder, name) for name in names if suffix(name) in SUBTITLE_SUFFIXES]
-    videos = list(manifest.imported) if manifest.imported is not None and not videos else videos
-    with_captions, subtitle_folder = manifest.sampling == "midpoints", manifest.layout.videos
-    if manifest.layout.subtitles and with_captions:
+    videos = list(context.imported) if context.imported is not None and not videos else videos
+    subtitle_folder = manifest.layout.videos
+    if manifest.layout.subtitles and (context.needs_subtitles or (root / manifest.layout.subtitles).is_dir()):
         subtitle_folder = manifest.layout.subtitles
         walked = walk(require(root, subtitle_folder), ".")
         subtitles = [under(at, name) for at, names in walked for name in names if suffix(name) in SUBTITLE_SUFFIXES]
     paths = find_questions(root, manifest)
-    dataset = read_questions(paths, top, videos, manifest) if paths else Dataset()
+    dataset = read_questions(paths, top, videos, manifest, context.stored) if paths else Dataset()
     asked = {question.clips[0] for question in dataset.questions}
-    if manifest.imported is not None:  # a feature file may be named for its video's stem
+    if context.imported is not None:  # a feature file may be named for its video's stem
         videos = list({*videos} - {PurePosixPath(video).stem for video in asked} | asked)
-    sidecars = _sidecars(root, subtitle_folder, videos, subtitles if with_captions else [], dataset)
+    sidecars = _sidecars(root, subtitle_folder, videos, subtitles, dataset)
+    clips = []
     for video in sorted({*videos, *asked}, key=natural_key):
         rate = manifest.frames_fps if suffix(video) not in _FILE_SUFFIXES else None
-        clip = Clip(video, (under(manifest.layout.videos, video),), frames_fps=rate)
+        clips.append(Clip(video, (under(manifest.layout.videos, video),), frames_fps=rate))
+    tracks = TrackReader(root, [clip for clip in clips if not sidecars[clip.id]], manifest.subtitle_language, context)
+    for clip in clips:
         try:
-            dataset.clips.append(
-                _with_cues(root, clip, sidecars[video], manifest, dataset.notes) if with_captions else clip
-            )
+            if sidecars[clip.id]:
+                clip = _with_sidecar(root, clip, sidecars[clip.id], manifest, dataset.notes)
+            elif track := tracks.read(clip, dataset.notes):
+                clip = replace(clip, cues=track.cues, track=track)
         except InputError as error:
-            dataset.clips.append(Clip(video, clip.sources, problem=str(error)))
+            clip = replace(clip, subtitle_problem=str(error))
+        dataset.clips.append(clip)
+    if context.needs_subtitles:
+        silent = sum(clip.cues is None and not clip.subtitle_problem for clip in dataset.clips)
+        dataset.notes["clips with no subtitles, given one slot each"] = silent
     return dataset
 
 
@@ -98,21 +106,11 @@ def _is_transcript(path: Path) -> bool:
     return False
 
 
-def _with_cues(root: Path, clip: Clip, files: dict[str, str], manifest: Manifest, notes: Counter[str]) -> Clip:
+def _with_sidecar(root: Path, clip: Clip, files: dict[str, str], manifest: Manifest, notes: Counter[str]) -> Clip:
     language, video = manifest.subtitle_language, root / clip.sources[0]
-    if files:
-        plain = [file for file, tag in files.items() if not tag and not language]
-        path = root / (plain[0] if plain else choose_language(files, language))
-        return replace(clip, cues=read_cues(path, manifest, notes, frame_rate=lambda: clip.frames_fps or _rate(video)))
-    track = None
-    if suffix(clip.id) in CONTAINERS and video.is_file():
-        track, now = manifest.stored.get(clip.id), stamp([str(video)])
-        if track is None or (track.stamp, track.language) != (now, language):
-            subtitles = read_track(video, language)
-            track = Track(now, language, usable_cues(subtitles, notes) if subtitles else None)
-    cues = track.cues if track else None
-    notes["clips with no subtitles, given one slot each"] += cues is None
-    return replace(clip, cues=cues, track=track)
+    plain = [file for file, tag in files.items() if not tag and not language]
+    path = root / (plain[0] if plain else choose_language(files, language))
+    return replace(clip, cues=read_cues(path, manifest, notes, frame_rate=lambda: clip.frames_fps or _rate(video)))
 
 
 def _rate(video: Path) -> float | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from itertools import chain
 from pathlib import Path
 
@@ -41,7 +42,9 @@ def find_questions(root: Path, manifest: Manifest) -> list[Path]:
     return [root / name for name in found]
 
 
-def read_questions(paths: list[Path], top: Path, videos: list[str], manifest: Manifest) -> Dataset:
+def read_questions(
+    paths: list[Path], top: Path, videos: list[str], manifest: Manifest, stored: Collection[str]
+) -> Dataset:
     """A dataset that has no clips yet."""
     names = names_for("video", manifest.columns), names_for("question", manifest.columns)
     try:
@@ -55,7 +58,7 @@ def read_questions(paths: list[Path], top: Path, videos: list[str], manifest: Ma
     if empty := set(paths) - {table.path for table in tables}:
         raise InputError(f"{min(empty)} holds no questions: add some, or remove the file")
     answer_files = [table for table in tables if len(tables) > 1 and _is_answers_by_id(table)]
-    tables, finder = [table for table in tables if table not in answer_files], VideoFinder(top, videos, manifest.stored)
+    tables, finder = [table for table in tables if table not in answer_files], VideoFinder(top, videos, stored)
     parts = [QuestionTable(table, manifest, finder, is_alone=len(tables) == 1) for table in tables]
     for table in answer_files:
         _add_answers(table.rows[0], parts)

@@ -4,22 +4,37 @@ import codecs
 import os
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import InputError
-from vqa_pipe.pipeline.core.records import Sampling, Split, Track
+from vqa_pipe.pipeline.core.records import STREAM_NAME, Precision, Sampling, Split
 from vqa_pipe.pipeline.core.text_files import COMMON_ENCODINGS, read_toml
 
 AnswerFormat = Literal["from-0", "from-1", "letter", "text"]
-Role = Literal["video", "question", "answer", "options", "id", "type", "task", "split", "start", "end"]
+ColumnRole = Literal["video", "question", "answer", "options", "id", "type", "task", "split", "start", "end"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Steps = Annotated[int, Meta(ge=1, le=limits.SLOTS_PER_CLIP)]
-Rate = Annotated[float, Meta(gt=0, le=1e6)]
+PerSecond = Annotated[float, Meta(gt=0, le=1e6)]
+StreamName = Annotated[str, Meta(pattern=STREAM_NAME)]
+
+
+class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a `[streams.NAME]` table or the command's options say of a stream. None leaves the choice open."""
+
+    sampling: Sampling | None = None
+    frames: Steps | None = None
+    fps: PerSecond | None = None
+    backbone: str | None = None
+    weights: str | None = None
+    precision: Precision | None = None
+    features: str | None = None
+    features_name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
 
 
 class Layout(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,19 +70,18 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     expects: tuple[str, ...] = ()  # the layout, for people to read
     sampling: Sampling = "uniform"
     frames: Steps = 36
+    fps: PerSecond | None = None
     word_vectors: str = "none"
     encodings: Annotated[tuple[str, ...], Meta(min_length=1)] = COMMON_ENCODINGS
     subtitle_encoding: str | None = None
     subtitle_language: str | None = None
-    frames_fps: Rate | None = None
+    frames_fps: PerSecond | None = None
     answers: AnswerFormat | None = None
     question_files: tuple[str, ...] = ()  # as --questions
-    columns: dict[Role, str] = {}  # the names that a file of questions has for these
+    columns: dict[ColumnRole, str] = {}  # the names that a file of questions has for these
     layout: Layout = Layout()
     split: SplitRule = SplitRule()
-    imported: tuple[str, ...] | None = None  # set by --features: the clips that need no videos
-    # Set by `extract`: the store's clips, which questions may name without their videos, and their subtitle tracks.
-    stored: dict[str, Track | None] = {}
+    streams: dict[StreamName, StreamOptions] = {}
     training: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
@@ -85,9 +99,18 @@ def shipped_manifests() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def catalogue() -> list[dict[str, Any]]:
-    shown = ("name", "title", "source", "expects", "sampling", "word_vectors")
-    return [{key: getattr(manifest, key) for key in shown} for manifest in map(load_manifest, shipped_manifests())]
+class DatasetSummary(TypedDict):
+    name: str
+    title: str
+    source: str
+    expects: tuple[str, ...]
+    sampling: Sampling
+    word_vectors: str
+
+
+def catalogue() -> list[DatasetSummary]:
+    manifests = map(load_manifest, shipped_manifests())
+    return [msgspec.convert(asdict(manifest), DatasetSummary) for manifest in manifests]
 
 
 def load_manifest(dataset: str, **overrides: object) -> Manifest:
@@ -106,6 +129,7 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         table["word_vectors"] = str(path.parent / vectors)
     try:
         manifest = msgspec.convert(_merged(base, table), Manifest, strict=False)
+        manifest = replace(manifest, streams={name: _beside(path, own) for name, own in manifest.streams.items()})
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {str(error).replace('$.', '')}") from None
     try:
@@ -113,6 +137,12 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         return msgspec.convert(msgspec.to_builtins(manifest) | given, Manifest)
     except msgspec.ValidationError as error:
         raise InputError(str(error)) from None
+
+
+def _beside(manifest: Path, stream: StreamOptions) -> StreamOptions:
+    """A path in a manifest is taken from the manifest's own folder."""
+    paths = {key: os.path.expanduser(path) for key in ("weights", "features") if (path := getattr(stream, key))}
+    return replace(stream, **{key: str(manifest.parent / path) for key, path in paths.items()})
 
 
 def _merged(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:

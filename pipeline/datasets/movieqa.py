@@ -15,6 +15,7 @@ from vqa_pipe.pipeline.core.errors import InputError, cause
 from vqa_pipe.pipeline.core.records import Clip, Cue, Dataset, Question, Split
 from vqa_pipe.pipeline.core.text_files import read_text_file
 from vqa_pipe.pipeline.datasets.captions import read_cues
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_json
@@ -30,7 +31,7 @@ class _Span(NamedTuple):
     name: str
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     dataset, unique, all_spans = Dataset(), UniqueIds(), set()
     for row in read_json(require(root, manifest.layout.questions), manifest.encodings):
         qid, options = unique(row, row.text("qid")), row.texts("answers")
@@ -72,22 +73,20 @@ def _span(row: Row, name: str) -> _Span:
 def _film_clips(root: Path, film: str, spans: list[_Span], manifest: Manifest, notes: Counter[str]) -> list[Clip]:
     layout = manifest.layout
     sources = {span: (under(layout.videos, f"{film}/{span.name}"),) for span in spans}
-    if manifest.sampling == "uniform":
-        return [Clip(span.name, sources[span]) for span in spans]
     subtitles, table = root / layout.subtitles / f"{film}.srt", root / layout.frame_times / f"{film}.matidx"
     try:
         cues = read_cues(subtitles, manifest, notes, whole_milliseconds=True)
         times = _frame_times(table, manifest)
     except InputError as error:
         missing = not (subtitles.exists() and table.exists())
-        return [Clip(span.name, sources[span], problem=str(error), missing=missing) for span in spans]
+        return [Clip(span.name, sources[span], subtitle_problem=str(error), missing=missing) for span in spans]
     by_midpoint = sorted(enumerate(cues), key=lambda numbered: numbered[1].midpoint_seconds)
     midpoints = [cue.midpoint_seconds + TOLERANCE_SECONDS for _, cue in by_midpoint]
     clips = []
     for span in spans:
         if span.last >= len(times) - 1:
             problem = f"{table} ends at frame {len(times) - 2}, before the clip does"
-            clips.append(Clip(span.name, sources[span], problem=problem))
+            clips.append(Clip(span.name, sources[span], subtitle_problem=problem))
             continue
         start, end = float(times[span.first]), float(times[span.last + 1])
         held = sorted(by_midpoint[bisect_left(midpoints, start) : bisect_left(midpoints, end)])

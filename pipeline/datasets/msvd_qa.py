@@ -5,6 +5,7 @@ from pathlib import Path
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Dataset, Question
 from vqa_pipe.pipeline.core.text_files import read_text_file
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import split_files
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
@@ -13,7 +14,7 @@ from vqa_pipe.pipeline.datasets.videos import clips_by_stem
 _TYPES = ("what", "who", "how", "when", "where")  # results are reported by the question's first word
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     prefix = "vid" if manifest.reader == "msvd-qa" else "video"
     questions, unique = [], UniqueIds()
     for split, path in split_files(root, manifest.layout.questions, "{}_qa.json"):

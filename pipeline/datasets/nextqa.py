@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vqa_pipe.pipeline.core.records import Dataset, Question
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import split_files
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_table
@@ -12,7 +13,7 @@ _OPTIONS = ("a0", "a1", "a2", "a3", "a4")
 TYPE_GROUPS = {kind: kind[0] for kind in "CW CH TN TC DC DL DO".split()}  # causal, temporal and descriptive
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     questions, unique = [], UniqueIds()
     for split, path in split_files(root, manifest.layout.questions, "{}.csv"):
         for row in read_table(path, ("video", "question", "answer", "qid", "type", *_OPTIONS), manifest.encodings):

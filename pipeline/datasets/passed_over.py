@@ -33,7 +33,7 @@ def passed_over(root: Path, manifest: Manifest, dataset: Dataset, read: Collecti
     sources = {source for clip in dataset.clips for source in clip.sources}
     used = sources | {os.path.relpath(path, root) for path in read}
     failed = {clip.id for clip in dataset.clips if clip.problem and not clip.sources}
-    is_folder, with_captions = manifest.reader == "folder", manifest.sampling == "midpoints"
+    is_folder = manifest.reader == "folder"
     unreadable: list[str] = []
     for folder, names in walk(root, ".", hidden_files=True, unreadable=unreadable):
         if os.path.basename(folder) in failed:
@@ -56,7 +56,7 @@ def passed_over(root: Path, manifest: Manifest, dataset: Dataset, read: Collecti
                     "if it holds questions, name it with --questions" if is_folder else "the layout has no such table"
                 )
             elif kind in SUBTITLE_SUFFIXES and kind != ".json" and not reason:
-                reason = "it belongs to no clip" if with_captions else "subtitles are read under --sampling midpoints"
+                reason = "it belongs to no clip"
             if reason := reason or _UNSUPPORTED.get(kind):
                 yield path, "it is hidden" if name[0] == "." else reason
         if pictures:

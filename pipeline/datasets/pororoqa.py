@@ -7,6 +7,7 @@ from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Clip, Dataset, Question
 from vqa_pipe.pipeline.datasets.captions import read_subtitle_text
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import Listing, inside_root, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import UniqueIds, read_json
@@ -16,7 +17,7 @@ from vqa_pipe.pipeline.text.subtitles import strip_markup
 _OPTIONS = 5
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     questions, unique = [], UniqueIds()
     for row in read_json(require(root, manifest.layout.questions), manifest.encodings):
         episode = inside_root(row, row.name("video_name").rstrip(","))  # ten of the published names end in a comma
@@ -40,17 +41,17 @@ def read(root: Path, manifest: Manifest) -> Dataset:
     folders = {
         episode: under(manifest.layout.videos, f"{volume or '.'}/{episode}") for episode, volume in volumes.items()
     }
-    clips = [_episode(root, name, folders[name], manifest) for name in sorted(folders, key=natural_key)]
+    clips = [_episode(root, name, folders[name], manifest, context) for name in sorted(folders, key=natural_key)]
     return Dataset(clips, questions, split_by_us={question.id for question in questions})
 
 
-def _episode(root: Path, episode: str, folder: str, manifest: Manifest) -> Clip:
+def _episode(root: Path, episode: str, folder: str, manifest: Manifest, context: ScanContext) -> Clip:
     listing = Listing(root / folder)
     scenes = {
         int(match[1]): name for name in listing.names if (match := re.fullmatch(r"([0-9]{1,6})\.gif", name, re.I))
     }
     subtitles = listing.get("subtitles.txt")
-    imported = not scenes and manifest.imported is not None  # then the features' rows count the scenes
+    imported = not scenes and context.imported is not None  # then the features' rows count the scenes
     if not (scenes or imported) or subtitles is None:
         absent = folder if not listing.names else f"{folder}/{'subtitles.txt' if scenes or imported else '1.gif'}"
         return Clip(episode, (), problem=f"{absent} is missing", missing=True)

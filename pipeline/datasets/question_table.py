@@ -11,7 +11,7 @@ from vqa_pipe.pipeline.core.records import Dataset, Question, Split
 from vqa_pipe.pipeline.datasets.answers import Choice, option_indices
 from vqa_pipe.pipeline.datasets.choices import check_none_unread, question_and_options
 from vqa_pipe.pipeline.datasets.columns import NO_OPTIONS, Columns
-from vqa_pipe.pipeline.datasets.manifest import Manifest, Role
+from vqa_pipe.pipeline.datasets.manifest import ColumnRole, Manifest
 from vqa_pipe.pipeline.datasets.question_files import SPLIT_NAMES, Table
 from vqa_pipe.pipeline.datasets.tables import Row
 from vqa_pipe.pipeline.datasets.video_names import VideoFinder
@@ -41,7 +41,7 @@ class QuestionTable:
             self._check_meant_to_be_unlabelled()
             self._split = self._split or "test"
 
-    def _cells(self, role: Role) -> list[str]:
+    def _cells(self, role: ColumnRole) -> list[str]:
         name = self.columns.roles.get(role)
         return [row.text(name, required=False) for row in self.rows] if name else [""] * len(self.rows)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Clip, Dataset, Question, Split
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import Listing, inside_root, require, under
 from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_table
@@ -13,7 +14,7 @@ _TASKS = {"action": _OPTIONS, "transition": _OPTIONS, "frameqa": (), "count": ()
 _TYPES = ("object", "number", "colour", "location")
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     folder = require(root, manifest.layout.questions)
     tables, unique, questions = Listing(folder), UniqueIds(), []
     for task, options in _TASKS.items():

@@ -1,12 +1,21 @@
 """Subtitle tracks inside a video file."""
 
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from vqa_pipe.pipeline.core.errors import ClipError, InputError, cause
+from vqa_pipe.pipeline.core.hashing import stamp
+from vqa_pipe.pipeline.core.records import Clip, Track
+from vqa_pipe.pipeline.datasets.captions import usable_cues
+from vqa_pipe.pipeline.datasets.context import ScanContext
+from vqa_pipe.pipeline.media.names import suffix
 from vqa_pipe.pipeline.text.subtitle_formats import track_cues
 from vqa_pipe.pipeline.text.subtitles import Subtitles, tidy
 
-CONTAINERS = frozenset({".mkv", ".webm", ".mp4", ".m4v", ".mov"})
+_CONTAINERS = frozenset({".mkv", ".webm", ".mp4", ".m4v", ".mov"})
 _TEXT_CODECS = frozenset({"subrip", "srt", "ass", "ssa", "mov_text", "webvtt", "text"})
 # ISO 639-1 codes, as file names have them, and the 639-2 codes that containers use.
 _LANGUAGES = {
@@ -38,6 +47,37 @@ def choose_language(tags: dict[str, str], wanted: str | None) -> str:
     if not names:
         raise InputError(f"no subtitles in --subtitle-language {wanted}; there are: {found}")
     raise InputError(f"several subtitles could be meant: {found}; choose with --subtitle-language")
+
+
+class TrackReader:
+    """Reads the subtitles inside these clips' videos, unless the store has them and the video is unchanged."""
+
+    def __init__(self, root: Path, clips: list[Clip], language: str | None, context: ScanContext) -> None:
+        self._language, self._tracks, unread = language, dict[str, Track](), dict[str, str]()
+        for clip in clips:
+            if suffix(clip.id) in _CONTAINERS and os.path.isfile(path := f"{root}/{clip.sources[0]}"):
+                stored, new = context.stored.get(clip.id), Track(stamp([path]), language, None)
+                is_current = stored is not None and (stored.stamp, stored.language) == (new.stamp, language)
+                self._tracks[clip.id] = stored if stored and is_current else new
+                unread |= {} if is_current else {clip.id: path}
+        with ThreadPoolExecutor(8) as pool:  # most videos have no track, and their headers show that quickly
+            found = zip(unread.items(), pool.map(_has_subtitles, unread.values()), strict=True)
+            self._unread = {clip_id: path for (clip_id, path), has_subtitles in found if has_subtitles}
+
+    def read(self, clip: Clip, notes: Counter[str]) -> Track | None:
+        """None for a kind of file that holds no subtitles."""
+        track = self._tracks.get(clip.id)
+        if track and clip.id in self._unread and (found := read_track(Path(self._unread[clip.id]), self._language)):
+            return Track(track.stamp, track.language, usable_cues(found, notes))
+        return track
+
+
+def _has_subtitles(path: str) -> bool:
+    from vqa_pipe.pipeline.media.container import open_container
+
+    with suppress(ClipError), open_container(path, header_only=True) as container:
+        return bool(container.streams.subtitles)
+    return False
 
 
 def read_track(path: Path, language: str | None) -> Subtitles | None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Clip, Cue, Dataset, Question
 from vqa_pipe.pipeline.datasets.captions import read_cues, usable_cues
+from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.layout import inside_root, require, split_files, under
 from vqa_pipe.pipeline.datasets.manifest import Layout, Manifest
 from vqa_pipe.pipeline.datasets.tables import Row, UniqueIds, read_json
@@ -19,7 +20,7 @@ _SHOWS = ("castle", "friends", "grey", "house", "met")  # a name with none of th
 _PREPROCESSED = "tvqa_preprocessed_subtitles.jsonl"
 
 
-def read(root: Path, manifest: Manifest) -> Dataset:
+def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     dataset, unique, layout = Dataset(), UniqueIds(), _layout(root, manifest)
     for split, path in split_files(root, layout.questions, "tvqa_{}.jsonl", test="test_public"):
         for row in read_json(path, manifest.encodings):
@@ -37,26 +38,24 @@ def read(root: Path, manifest: Manifest) -> Dataset:
                     origin=split,
                 )
             )
-    midpoints, lines = manifest.sampling == "midpoints", None
-    if midpoints and (root / _PREPROCESSED).exists() and not (root / layout.subtitles).is_dir():
+    lines = None
+    if (root / _PREPROCESSED).exists() and not (root / layout.subtitles).is_dir():
         lines = {row.text("vid_name"): row for row in read_json(root / _PREPROCESSED, manifest.encodings)}
-    elif midpoints:
+    elif context.needs_subtitles:
         require(root, layout.subtitles)
     dataset.videos = layout.videos
     for name in sorted({question.clips[0] for question in dataset.questions}):
         show = name.partition("_")[0]
         sources = (under(layout.videos, f"{show if show in _SHOWS else 'bbt'}_frames/{name}"),)
-        file = root / layout.subtitles / f"{name}.srt"
-        if midpoints and not (file.exists() if lines is None else name in lines):
-            dataset.clips.append(Clip(name, sources, problem="its subtitles are missing", missing=True))
+        clip, file = Clip(name, sources, frames_fps=manifest.frames_fps), root / layout.subtitles / f"{name}.srt"
+        if not (file.exists() if lines is None else name in lines):
+            dataset.clips.append(replace(clip, subtitle_problem="its subtitles are missing", missing=True))
             continue
         try:
-            cues = None
-            if midpoints:
-                cues = _listed_cues(lines[name], dataset.notes) if lines else read_cues(file, manifest, dataset.notes)
-            dataset.clips.append(Clip(name, sources, cues, frames_fps=manifest.frames_fps))
+            cues = _listed_cues(lines[name], dataset.notes) if lines else read_cues(file, manifest, dataset.notes)
+            dataset.clips.append(replace(clip, cues=cues))
         except InputError as error:
-            dataset.clips.append(Clip(name, sources, problem=str(error)))
+            dataset.clips.append(replace(clip, subtitle_problem=str(error)))
     return dataset
 
 

@@ -63,7 +63,7 @@ class Batcher:
             self.computed += len(batch.crops)
             batch.future, batch.crops = self._embedder.submit(batch.crops), []
             self._running.append(batch.future)
-        self._wait(2 * self._embedder.lanes)
+        self._wait(2 * self._embedder.lanes.count)
 
     def drain(self) -> None:
         self.flush()

@@ -1,4 +1,4 @@
-"""The number types that a backbone may compute in, and how near to fp32 each must be seen to come."""
+"""The number types that a backbone may compute in, and how close to fp32 each must be."""
 
 import logging
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vqa_pipe.pipeline.core.records import Precision
-from vqa_pipe.pipeline.encoders.backbone import Backbone
+from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
 
@@ -28,7 +28,7 @@ class PrecisionMode(NamedTuple):
         return "plain " * self.plain + _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
 
     def accuracy_error(self, features: np.ndarray, exact: np.ndarray) -> str | None:
-        """What is wrong with its features, beside those of fp32 for the same frames."""
+        """How far its features are from those of fp32 for the same frames, if that is too far."""
         features, exact = features.astype(float), exact.astype(float)
         norms = np.linalg.norm(features, axis=1) * np.linalg.norm(exact, axis=1)
         cosines = np.where((features == exact).all(1), 1, (features * exact).sum(1) / np.maximum(norms, 1e-30))
@@ -43,7 +43,7 @@ PLAIN_FP32 = PrecisionMode(torch.float32, plain=True)
 
 
 def fallback_modes(backbone: Backbone, device: torch.device, precision: Precision) -> list[PrecisionMode]:
-    """The arithmetics worth trying, fastest first."""
+    """The modes worth trying, fastest first."""
     if precision == "fp32":
         return [FP32]
     is_resnet, steps = is_plain_resnet(backbone.network), []

@@ -1,69 +1,54 @@
-"""Finding a backbone's weights. There is no substitute for them: what cannot be had is an error."""
+"""Files of weights: their hashes, and loading them without running code from them."""
 
 import hashlib
-import os
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vqa_pipe.pipeline.core.errors import InputError, cause
-from vqa_pipe.pipeline.core.hub import hub_file
-from vqa_pipe.pipeline.core.records import Preprocess
 
-RESNET152 = "resnet152"
-RESNET152_URL = "https://download.pytorch.org/models/resnet152-394f9c45.pth"  # torchvision's IMAGENET1K_V1
-RESNET152_PREPROCESS = Preprocess(256, 224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-RESNET152_WIDTH = 2048
-
-
-def timm_config(backbone: str) -> Any:
-    import timm
-
-    try:
-        config = timm.get_pretrained_cfg(backbone)
-    except RuntimeError:  # a known model with an unknown tag
-        config = None
-    if config is None or ":" in backbone:
-        raise InputError(f"--backbone {backbone} is not {RESNET152} or a timm model's name, such as resnet50.a1_in1k")
-    channels, height, width = config.input_size
-    if channels != 3 or height != width or config.crop_mode not in ("center", "squash") or config.crop_pct > 1:
-        raise InputError(f"--backbone {backbone} needs preprocessing other than a resize and a square crop")
-    return config
-
-
-def check_backbone(backbone: str) -> None:
-    if backbone != RESNET152:
-        timm_config(backbone)
-
-
-def find_weights(backbone: str, weights: str | os.PathLike[str] | None) -> Path:
-    """The user's file, or the published weights, downloaded if they are not in the library's cache."""
-    if weights is not None:
-        if not os.path.isfile(weights):
-            raise InputError(f"--weights {weights} is not a file")
-        return Path(weights).absolute()
-    repository = None if backbone == RESNET152 else timm_config(backbone).hf_hub_id
-    try:
-        return _resnet152_weights() if backbone == RESNET152 else Path(hub_file(repository or "", "model.safetensors"))
-    except Exception as error:
-        raise InputError(
-            f"cannot get the weights of {backbone} ({type(error).__name__}): "
-            "give them as --weights FILE, or choose another --backbone"
-        ) from None
-
-
-def _resnet152_weights() -> Path:
-    import torch.hub
-
-    path = Path(torch.hub.get_dir(), "checkpoints", RESNET152_URL.rpartition("/")[2])
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(RESNET152_URL, str(path), hash_prefix=path.stem.rpartition("-")[2])
-    return path
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 def sha256(path: Path) -> str:
     try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return _sha256(path, (status := path.stat()).st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         raise InputError(f"{path}: {cause(error)}") from None
+
+
+@lru_cache(16)
+def _sha256(path: Path, *version: object) -> str:
+    """Planning and then the engine ask for the same hash, and the file may have gigabytes."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_weights(path: Path) -> dict[str, "Tensor"]:
+    """A state dict, as `torch.save` or safetensors wrote it."""
+    import torch
+    from safetensors.torch import load_file
+
+    try:
+        with open(path, "rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        state: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        state = state.get("state_dict", state)
+        return {key.removeprefix("module."): value.detach() for key, value in state.items()}
+    except Exception:
+        raise InputError(f"{path} is not a state dict saved by torch.save or safetensors, or is cut short") from None
+
+
+def load_weights(
+    network: "nn.Module", state: dict[str, "Tensor"], classifiers: Iterable[str], complaint: str
+) -> "nn.Module":
+    """The network with these weights, less those of the classifier layers. `complaint` begins the error's message."""
+    prefixes = tuple(f"{layer}." for layer in classifiers)
+    try:
+        network.load_state_dict({key: state[key] for key in state if not key.startswith(prefixes)}, assign=True)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:100]
+        raise InputError(f"{complaint} ({detail}...): check --weights and --backbone") from None
+    return network

@@ -1,14 +1,16 @@
 """One question's answer, with where the model looked for it."""
 
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import torch
 
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
-from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.reader import Store, StoredClip
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.dataset import collate
+from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate
 from vqa_pipe.pipeline.training.hardware import Hardware
 
 
@@ -17,11 +19,11 @@ class Moment:
     """One slot as the model saw it. Where it merges several stored slots, the middle one stands for them."""
 
     clip: str
-    row: int
+    row: int  # in the first stream
     frame_index: int
     seconds: float | None
     caption: str
-    weights: dict[str, float]  # by stream; each stream's weights add up to 1 over the story
+    weights: dict[str, float]  # by the input attended to; each input's weights add up to 1 over the story
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Explanation:
     decided: int
     predictions: np.ndarray
     moments: list[Moment]  # none for a blind model
-    words: list[tuple[str, float]]  # STA's attention to the question and the chosen option
+    words: list[tuple[str, float]]  # the attention to the question and the chosen option
 
 
 @torch.no_grad()
 def explain(answerer: Answerer, store: Store, question: Question, hardware: Hardware) -> Explanation:
-    """MDAM's weights are its last layer's, averaged over heads. STA's are those for the option that it chose."""
+    store = store.select(answerer.recipe.streams)
     dataset = answerer.dataset(store, [question], hardware)
     answerer.model.to(hardware.device).eval()
     with hardware.running():
@@ -43,28 +45,32 @@ def explain(answerer: Answerer, store: Store, question: Question, hardware: Hard
     predictions = answerer.answers.predictions(scores.float()).cpu().numpy()
     decided = int(answerer.answers.decide(predictions, [question])[0])
     option = decided if question.options else 0
-    streams = {
-        name: (weights[0, -1].mean(0) if answerer.recipe.model == "mdam" else weights[0, option]).float().cpu().numpy()
-        for name, weights in maps.items()
-        if name in ("frames", "captions", "fused")
-    }
+    weights = {name: each.float().cpu().numpy() for name, each in answerer.spec.attention(maps, option).items()}
     words = []
-    if "words" in maps:
-        text = store.text()
+    if "words" in weights:
+        text = store.stored_text
         ids = [*text.question(question).ids, *(text.options(question)[option].ids if question.options else ())]
-        shares = maps["words"][0, option].float().mean(0).tolist()
-        words = [(text.vocabulary[word], share) for word, share in zip(ids, shares, strict=False)]
-    moments = _moments(store, question, dataset.spans(question.clips), streams) if streams else []
-    return Explanation(question, decided, predictions[0], moments, words)
+        words = [(text.vocabulary[word], float(share)) for word, share in zip(ids, weights.pop("words"), strict=False)]
+    return Explanation(
+        question, decided, predictions[0], _moments(dataset, question, weights) if weights else [], words
+    )
 
 
-def _moments(store: Store, question: Question, spans: list[slice], streams: dict[str, np.ndarray]) -> list[Moment]:
-    rows = [(clip, row) for clip in map(store.clip, question.clips) for row in range(len(clip.features))]
+def _moments(dataset: QuestionDataset, question: Question, weights: dict[str, np.ndarray]) -> list[Moment]:
+    alignment, slots = dataset.alignment, list[tuple[StoredClip, int, str]]()
+    for clip_id in question.clips:
+        clip, dialogue = dataset.store.clip(clip_id, dataset.store.selected[0].name), alignment.dialogue(clip_id)
+        try:
+            rows = alignment.rows(clip_id)[0]
+        except InputError:
+            return []  # the model reads captions alone, and the rows have no times by which to find their frames
+        captions = dialogue.captions if dialogue else clip.captions or [""] * len(clip.features)
+        slots += zip(repeat(clip), range(len(clip.features)) if rows is None else rows.tolist(), captions)
     moments = []
-    for slot, span in enumerate(spans):
-        clip, row = rows[(span.start + span.stop - 1) // 2]
-        caption = " ".join(each.captions[index] for each, index in rows[span] if each.captions)
-        weights = {name: float(stream[slot] / stream.sum()) for name, stream in streams.items()}
+    for number, span in enumerate(dataset.spans(question.clips)):
+        clip, row, _ = slots[(span.start + span.stop - 1) // 2]
+        caption = " ".join(text for _, _, text in slots[span] if text)
+        shares = {name: float(each[number] / each.sum()) for name, each in weights.items()}
         seconds = None if np.isnan(clip.times[row]) else float(clip.times[row])
-        moments.append(Moment(clip.id, row, int(clip.frame_indices[row]), seconds, caption, weights))
+        moments.append(Moment(clip.id, row, int(clip.frame_indices[row]), seconds, caption, shares))
     return moments

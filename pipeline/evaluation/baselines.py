@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,7 @@ from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.seen import HashedQuestion
 
-Rule = Callable[[HashedQuestion], float]  # a question's share of the metric
+Rule = Callable[[HashedQuestion], float]  # its score on one question
 
 
 def baselines(
@@ -27,7 +28,7 @@ def baselines(
         }
     elif answers.kind == "word":
         scores = {"chance": ((answers.targets(questions) >= 0) / len(answers.classes)).tolist()}
-    else:  # a uniform guess errs by its mean's error and its own variance
+    else:  # the expected squared error of a uniform guess is its squared bias plus its variance
         errors = answers.targets(questions) - answers.highest_count / 2
         scores = {"chance": (errors**2 + ((answers.highest_count + 1) ** 2 - 1) / 12).tolist()}
     scores |= {name: list(map(rule, hashed)) for name, rule in _learned_rules(answers, training).items()}
@@ -56,9 +57,12 @@ def _learned_rules(answers: AnswerSpace, training: Sequence[HashedQuestion]) -> 
             return (question.answer in guesses) / len(guesses)
         return fmean((guess - question.answer) ** 2 for guess in guesses)
 
+    @cache
+    def mean(group: Hashable) -> int:
+        return round(fmean(tallies[group], list(tallies[group].values())))
+
     def mean_count(question: HashedQuestion, groups: tuple[Hashable, ...]) -> float:
-        tally = next(tallies[group] for group in groups if group in tallies)
-        return (round(fmean(tally, list(tally.values()))) - int(question.answer or 0)) ** 2
+        return (mean(next(group for group in groups if group in tallies)) - int(question.answer or 0)) ** 2
 
     kinds = {"commonest_answer": commonest_option if answers.kind == "choice" else commonest_open_answer}
     kinds |= {"mean_answer": mean_count} if answers.kind == "count" else {}
@@ -81,7 +85,7 @@ def _modes(tally: Counter[Any]) -> set[Any]:
     return {answer for answer, count in tally.items() if count == most}
 
 
-def _chosen(question: Question | HashedQuestion, merits: list[Any]) -> float:
-    """The chance that the option of most merit is the right one."""
-    best = max(merits)
-    return (merits[int(question.answer or 0)] == best) / merits.count(best)
+def _chosen(question: Question | HashedQuestion, ranks: list[Any]) -> float:
+    """The chance that the option that ranks highest is the right one."""
+    best = max(ranks)
+    return (ranks[int(question.answer or 0)] == best) / ranks.count(best)

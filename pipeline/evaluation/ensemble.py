@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,13 +14,30 @@ import optuna
 from vqa_pipe.pipeline.core.atomic import write_bytes
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.outputs import check_out
-from vqa_pipe.pipeline.evaluation.predictor import Ensemble, Member, Predictor
+from vqa_pipe.pipeline.evaluation.predictor import EnsembleFile, Member, Predictor
+from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import read_json, write_json
+from vqa_pipe.pipeline.training.jobs import ValidationScore, validation_score
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs, holds_only_hidden_files
-from vqa_pipe.pipeline.training.train import StoreLike
+from vqa_pipe.pipeline.training.seen import Seen
 
 log = logging.getLogger(__name__)
+
+
+class WeightedRun(ValidationScore):
+    run: str
+    weight: float
+
+
+class Ensemble(ValidationScore):
+    run: str  # its folder
+    questions: int
+    missing: int
+    excluded: int
+    overlap: int
+    equal_weights: float  # the validation score with those
+    members: list[WeightedRun]
 
 
 def mixing_weights(
@@ -32,7 +48,7 @@ def mixing_weights(
 
     def cost(weights: np.ndarray) -> float:
         metric, loss = answers.metric_and_loss(np.tensordot(weights / weights.sum(), predictions, 1), targets)
-        return answers.cost(metric) + loss / (1 + loss) / (2 * len(targets))  # less than one question's worth
+        return answers.cost(metric) + loss / (1 + loss) / (2 * len(targets))  # the loss only breaks ties
 
     def weights_of(values: dict[str, float]) -> np.ndarray:
         weights = np.array([values[name] for name in names])
@@ -65,17 +81,26 @@ def ensemble(
     overwrite: bool = False,
     store: StoreLike = None,
     device: str = "auto",
-) -> dict[str, Any]:
-    """Mix the runs in or below the given folders into one that `evaluate` and `predict` take like any other."""
+) -> Ensemble:
+    """Mix runs into one that `evaluate` and `predict` take like any other, with weights chosen on validation.
+
+    Args:
+        runs: Folders of runs, or folders that hold some. They may differ in model and streams, but not in questions.
+        out: By default, `ensemble/` beside the runs.
+        trials: How many sets of weights to try.
+        seed: For the search.
+        overwrite: Replace the ensemble there.
+        store: By default, the one that the first run was trained on.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+    """
     folders = dict.fromkeys(folder.resolve() for path in runs for folder in find_runs(path))
     members = [Run(folder) for folder in folders if Run(folder).exists()]
     if len(members) < 2:
         raise InputError("an ensemble takes two runs or more: make them with `vqa-pipe train --seeds N`")
-    first = members[0].settings()
     for run in members:
         if not run.finished():
             raise InputError(f"{run.folder} is not finished: run its `vqa-pipe train` command again")
-        if (run.settings().recipe.task, run.settings().data_fingerprint) != (first.recipe.task, first.data_fingerprint):
+        if not _have_the_same_questions(members[0], run):
             raise InputError(f"{members[0].folder} and {run.folder} differ in task or data: mix the runs of one task")
     folder = Path(out or Path(os.path.commonpath([run.folder for run in members]), "ensemble"))
     check_out(folder, lambda path: _is_ensemble(path) or holds_only_hidden_files(path), folder=True)
@@ -94,25 +119,36 @@ def ensemble(
 
     places = [os.path.relpath(run.folder, folder.resolve()) for run in members]
     listed = list(map(Member, places, weights.tolist(), [run.checksum() for run in members]))
-    write_json(folder / ENSEMBLE, Ensemble(members=listed))
+    write_json(folder / ENSEMBLE, EnsembleFile(members=listed))
     write_bytes(folder / SEEN, msgspec.json.encode(seen.and_validated_on(opened, questions)))
-    name = f"val_{answers.metric}"
+
+    def scored(mixed: np.ndarray) -> ValidationScore:
+        return validation_score(answers.metric, answers.metric_and_loss(mixed, targets)[0])
+
     return {
         "run": str(folder),
         "questions": len(questions),
         "missing": task.missing["val"],
         "excluded": scorable.excluded,
         "overlap": sum(scorable.overlapping),
-        name: answers.metric_and_loss(np.average(predictions, 0, weights), targets)[0],
-        "equal_weights": answers.metric_and_loss(predictions.mean(0), targets)[0],
+        **scored(np.average(predictions, 0, weights)),
+        "equal_weights": scored(predictions.mean(0))["val_score"],
         "members": [
-            {"run": str(run.folder), "weight": float(weight), name: answers.metric_and_loss(own, targets)[0]}
+            {"run": str(run.folder), "weight": float(weight), **scored(own)}
             for run, weight, own in zip(members, weights, predictions, strict=True)
         ],
     }
 
 
+def _have_the_same_questions(first: Run, second: Run) -> bool:
+    one, other = first.settings(), second.settings()
+    if one.recipe.task != other.recipe.task or one.data_fingerprint == other.data_fingerprint:
+        return one.recipe.task == other.recipe.task
+    records = [read_json(run.folder / SEEN, Seen) for run in (first, second) if (run.folder / SEEN).exists()]
+    return len(records) == 2 and len({(seen.dataset_id, *seen.train, None, *seen.val) for seen in records}) == 1
+
+
 def _is_ensemble(folder: Path) -> bool:
     with suppress(InputError):
-        return bool(read_json(folder / ENSEMBLE, Ensemble))
+        return bool(read_json(folder / ENSEMBLE, EnsembleFile))
     return False

@@ -4,22 +4,23 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 
+from vqa_pipe.models.spec import Recipe
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
-from vqa_pipe.pipeline.store.reader import Store, open_store
-from vqa_pipe.pipeline.training.answerer import Answerer, inputs_of
+from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store, open_store
+from vqa_pipe.pipeline.training.answerer import Answerer, check_inputs
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import Versioned, read_json
-from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs
 from vqa_pipe.pipeline.training.seen import Scorable, Seen
 from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task
-from vqa_pipe.pipeline.training.train import StoreLike, find_store
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Member(Struct, frozen=True):
     checksum: str  # of its best checkpoint
 
 
-class Ensemble(Versioned, frozen=True, kw_only=True):
+class EnsembleFile(Versioned, frozen=True, kw_only=True):
     members: list[Member]
 
 
@@ -44,7 +45,7 @@ class Predictor:
     def open(cls, folder: Path) -> "Predictor":
         if Run(folder).exists():
             return cls(folder, [Run(folder)], [1.0])
-        members = read_json(folder / ENSEMBLE, Ensemble).members
+        members = read_json(folder / ENSEMBLE, EnsembleFile).members
         runs = [Run(folder / member.run) for member in members]
         for run, member in zip(runs, members, strict=True):
             if run.checksum() != member.checksum:
@@ -55,13 +56,18 @@ class Predictor:
     def below(cls, path: str | os.PathLike[str]) -> list["Predictor"]:
         return [cls.open(folder) for folder in find_runs(path)]
 
+    @cached_property
+    def recipes(self) -> list[Recipe]:
+        return [run.settings().recipe for run in self.runs]
+
     def task(self, store: StoreLike) -> tuple[Store, Task]:
-        """Its task, in the store given or in the one that it was trained on."""
+        """The store given, or the one that it was trained on, with its runs' streams selected; and its task there."""
         settings = self.runs[0].settings()
         try:
             opened = open_store(settings.store) if store is None else find_store(store)
         except InputError as error:
             raise error if store else InputError(f"{error}. If the store has moved, name it with --store") from None
+        opened = opened.select(list(dict.fromkeys(name for recipe in self.recipes for name in recipe.streams)))
         return opened, load_task(opened, settings.recipe.task)
 
     def seen(self, store: Store, task: Task) -> Seen | None:
@@ -69,7 +75,8 @@ class Predictor:
         for folder in (self.folder, *(run.folder for run in self.runs)):
             if (folder / SEEN).exists():
                 return read_json(folder / SEEN, Seen)
-        unchanged = self.runs[0].settings().data_fingerprint == data_fingerprint(store, task)
+        now = data_fingerprint(store.select(self.recipes[0].streams), task, "captions" in inputs_of(self.recipes[0]))
+        unchanged = self.runs[0].settings().data_fingerprint == now
         return Seen.of(store, task) if unchanged else None
 
     def scorable(self, store: Store, task: Task, split: str) -> tuple[Seen, Scorable]:
@@ -80,7 +87,6 @@ class Predictor:
                 f"{self.folder} has no record of the questions that it saw, and the data in {store.url} has changed, "
                 "so a score could count them: give the store that it was trained on as --store, or train it again"
             )
-        self.check_imported_features(store, seen)
         if not (scorable := seen.scorable(store, task, split)).questions:
             raise InputError(
                 f"{self.folder} was trained or validated on all the {split} questions in {store.url}, or on their "
@@ -88,23 +94,26 @@ class Predictor:
             )
         return seen, scorable
 
-    def check_imported_features(self, store: Store, seen: Seen | None) -> None:
+    def _check_imported_features(self, run: Run, store: Store, task: Task) -> None:
         """Features that were imported without a name can be told from another model's only by their values."""
-        reads_frames = any("frames" in inputs_of(run.settings().recipe) for run in self.runs)
-        if reads_frames and store.settings.is_unnamed_import and not (seen and seen.has_same_features(store)):
-            raise InputError(
-                f"{store.url} was not imported from the files that {self.folder} was trained on, so its features may "
-                "be another model's: if they are not, import both with one --features-name, and train again"
-            )
+        recipe = run.settings().recipe
+        for stream in map(store.stream, recipe.streams if "frames" in inputs_of(recipe) else ()):
+            if not stream.settings.is_unnamed_import:
+                continue
+            seen = Predictor.open(run.folder).seen(store, task)
+            if not (seen and seen.has_same_features(stream)):
+                raise InputError(
+                    f"{store.url} was not imported from the files that {run.folder} was trained on, so its features "
+                    "may be another model's: if they are not, import both with one --features-name, and train again"
+                )
 
     def answerers(self) -> Iterator[Answerer]:
         """Each run's best model, loaded when its turn comes."""
         for run in self.runs:
-            if not run.best.exists():
-                raise InputError(f"{run.folder} has no checkpoint yet: run its `vqa-pipe train` command again")
+            answerer = Answerer.load(run.checkpoint())
             if not run.finished():
                 log.warning("%s is not finished; its best checkpoint so far is used", run.folder)
-            yield Answerer.load(run.best)
+            yield answerer
 
     def each(
         self, store: Store, task: Task, questions: Sequence[Question], device: str
@@ -114,7 +123,12 @@ class Predictor:
             kind = answerer.answers.kind
             if (task.kind or ("word" if kind == "choice" else kind)) != kind:
                 raise InputError(f"{store.url}: task {task.name} has another kind of answer than {run.folder} gives")
-            yield answerer.answers, checked_predictions(run, answerer, store, questions, answerer.adopt(store, device))
+            self._check_imported_features(run, store, task)
+            hardware = answerer.adopt(store, device)
+            check_inputs(store.select(answerer.recipe.streams), answerer.recipe, questions)
+            with hardware.running():
+                predictions = answerer.predictions(answerer.dataset(store, questions, hardware), hardware)
+            yield answerer.answers, finite(predictions, run)
 
     def predictions(
         self, store: Store, task: Task, questions: Sequence[Question], device: str
@@ -123,11 +137,7 @@ class Predictor:
         return answers[0], np.average(predictions, 0, self.weights)
 
 
-def checked_predictions(
-    run: Run, answerer: Answerer, store: Store, questions: Sequence[Question], hardware: Hardware
-) -> np.ndarray:
-    with hardware.running():
-        predictions = answerer.predictions(answerer.dataset(store, questions, hardware), hardware)
+def finite(predictions: np.ndarray, run: Run) -> np.ndarray:
     if not np.isfinite(predictions).all():
         raise InputError(f"{run.best} gives scores that are not finite: train it again with --precision fp32")
     return predictions

@@ -1,43 +1,34 @@
-"""The papers' own figures, from a manifest's `[training.published]`."""
+"""The papers' own scores, for runs that can be compared with them."""
 
-from typing import Any
+from typing import TypedDict
 
 import msgspec
-from msgspec import Struct
 
-from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.models.spec import Recipe
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.recipe import Recipe, resolve_recipe
+from vqa_pipe.pipeline.training.recipe import MODELS, resolve_recipe
 
 _GLOVE_WIDTH = 300
-# The settings that make a model the paper's, however it was trained.
-_SHAPE = ("width", "frame_width", "heads", "attention_layers", "fusion_layers", "segments", "story_length")
 
 
-class Published(Struct, frozen=True, forbid_unknown_fields=True):
-    frames: dict[str, Any]  # the frame settings that the paper used
-    word_vectors: str
+class PaperScore(TypedDict):
+    score: float
     note: str
-    figures: list[dict[str, Any]]  # each a `score`, and the settings that it was reached with
 
 
-def published(store: Store, recipe: Recipe) -> dict[str, Any] | None:
-    """The paper's test figure, if features, word vectors and model are the paper's."""
-    try:
-        table = msgspec.convert(store.training.get("published"), Published | None)
-    except msgspec.ValidationError as error:
-        raise InputError(f"the manifest's [training.published]: {error}") from None
-    frames = msgspec.to_builtins(store.root.settings)
-    if table is None or frames is None or frames["weights_file"] or table.word_vectors not in store.text().word_vectors:
+def published(store: Store, recipe: Recipe) -> PaperScore | None:
+    """The paper's test score, if features, word vectors and model are the paper's."""
+    spec, text, stream = MODELS[recipe.model], store.stored_text, store.stream(recipe.streams[0])
+    table = spec.published.get(str(store.training.get("benchmark", store.dataset)))
+    if table is None or len(recipe.streams) > 1 or not stream.metadata or stream.settings.weights_file:
         return None
-    vectors = store.text().vectors
-    if not table.frames.items() <= frames.items() or vectors is None or vectors.shape[1] != _GLOVE_WIDTH:
+    if table.word_vectors not in text.word_vectors or text.vectors is None or text.vectors.shape[1] != _GLOVE_WIDTH:
         return None
-    ours = msgspec.to_builtins(recipe)
-    paper = msgspec.to_builtins(resolve_recipe(store.training, recipe.model, "paper", {"task": recipe.task}))
-    for figure in table.figures:
-        wanted = {name: paper[name] for name in (*_SHAPE, "variant") if name in paper} | figure
-        score = wanted.pop("score", None)
-        if wanted.items() <= ours.items():
+    if not table.frames.items() <= msgspec.to_builtins(stream.settings).items():
+        return None
+    paper = resolve_recipe(store.training, recipe.model, "paper", {"task": recipe.task})
+    for changes, score in table.scores:
+        wanted = {name: getattr(paper, name) for name in (*spec.architecture, "variant")} | dict(changes)
+        if all(getattr(recipe, name) == value for name, value in wanted.items()):
             return {"score": score, "note": table.note}
     return None

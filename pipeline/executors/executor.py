@@ -1,73 +1,80 @@
-"""A `concurrent.futures.Executor` that gives each worker one call at a time, as a training run needs."""
+"""What an executor is asked to do, and the executors that need no cluster."""
 
-import queue
-import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, InvalidStateError
-from contextlib import suppress
-from functools import partial
-from typing import Any
+import concurrent.futures
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
-from vqa_pipe.pipeline.core.errors import Stopped
-from vqa_pipe.pipeline.executors.workers import MOST_LOSSES, POLL_SECONDS, Worker, WorkerLost, Workers
+from vqa_pipe.pipeline.core.context import TaskContext, running_in
 
-
-def _with_threads(threads: int, call: Callable[[], Any]) -> Any:
-    """Dask starts its workers with OMP_NUM_THREADS=1, but this call has the worker to itself."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        return call()
-    finally:
-        torch.set_num_threads(before)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# It makes what a worker keeps from one task to the next, such as a model. It must be picklable.
+Setup = Callable[[], AbstractContextManager[Any]]
 
 
-class WorkerExecutor(Executor):
-    """A call whose worker is lost is made again on another. Calls still running at `shutdown` are told to stop."""
+@dataclass(frozen=True)
+class Work(Generic[Item, Result]):
+    """Items to be done. With a `cost`, a task takes several of them. Without, it takes one, and a whole worker."""
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers, self._closed = workers, threading.Event()
-        self._calls: queue.Queue[tuple[Future[Any], Callable[[], Any], int]] = queue.Queue()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
+    items: Sequence[Item]
+    task: Callable[[list[Item]], Callable[[Any], Result]]  # a picklable call, which is given what the setup made
+    name: Callable[[Item], str]
+    cost: Callable[[Item], float] | None = None
+    late_setup: Setup | None = None  # for workers that join after `start`
+    # After a worker is lost: the result for those of its items that it had finished, and the other items.
+    salvage: Callable[[list[Item]], tuple[Result | None, list[Item]]] = lambda items: (None, items)
+    on_progress: Callable[..., None] = lambda *progress: None  # hears `task_context().report` in this process
 
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._calls.put((future, partial(function, *arguments, **keywords), 0))
-        return future
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._closed.set()
-        self._workers.abandon()
+@dataclass(frozen=True)
+class Ended(Generic[Item, Result]):
+    items: list[Item]
+    result: Result | Exception
 
-    def _watch(self) -> None:
-        try:
-            while not self._closed.is_set():
-                for worker in self._workers.refresh():
-                    threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
-                self._closed.wait(POLL_SECONDS)
-        except Stopped as error:
-            self._workers.abandon()
-            while not self._closed.is_set():
-                with suppress(queue.Empty, InvalidStateError):
-                    self._calls.get(timeout=POLL_SECONDS)[0].set_exception(error)
 
-    def _serve(self, worker: Worker) -> None:
-        while not worker.gone.is_set():
-            try:
-                future, call, losses = self._calls.get(timeout=POLL_SECONDS)
-            except queue.Empty:
-                continue
-            if not losses and not future.set_running_or_notify_cancel():
-                continue
-            try:
-                future.set_result(worker.call(_with_threads, worker.threads, call))
-            except WorkerLost:
-                if losses + 1 < MOST_LOSSES:
-                    self._calls.put((future, call, losses + 1))
-                else:
-                    future.set_exception(Stopped(f"{MOST_LOSSES} workers were lost on one run: see their logs"))
-            except Exception as error:
-                future.set_exception(error)
+class Executor(Protocol):
+    def wait_for_workers(self) -> None:
+        """Return once there is a worker."""
+
+    def start(self, setup: Setup) -> None:
+        """Call `setup` on each worker that is there. An error on any of them is raised here."""
+
+    def run(self, work: Work[Item, Result]) -> Iterator[Ended[Item, Result]]:
+        """Run tasks until every item is done, and tell of each task as it ends."""
+
+    def close(self) -> None:
+        """Stop the tasks that still run, and end what the setup made."""
+
+
+class LocalExecutor:
+    """One task after another, in the calling thread. An error ends the work at once."""
+
+    def __init__(self) -> None:
+        self._kept: Any = None
+        self._stack = ExitStack()
+
+    def wait_for_workers(self) -> None:
+        """This process is the worker."""
+
+    def start(self, setup: Setup) -> None:
+        self._kept = self._stack.enter_context(setup())
+
+    def run(self, work: Work[Item, Result]) -> Iterator[Ended[Item, Result]]:
+        for items in [list(work.items)] if work.cost else [[item] for item in work.items]:
+            with running_in(TaskContext(report=work.on_progress)):
+                result = work.task(items)(self._kept)
+            yield Ended(items, result)
+
+    def close(self) -> None:
+        self._kept = None
+        self._stack.close()
+
+
+def run_on_futures(pool: concurrent.futures.Executor, work: Work[Item, Result]) -> Iterator[Ended[Item, Result]]:
+    """`Executor.run` on a user's own pool, for work that needs no setup."""
+    futures = {pool.submit(work.task([item]), None): item for item in work.items}
+    for future in concurrent.futures.as_completed(futures):
+        error = future.exception()
+        yield Ended([futures[future]], error if isinstance(error, Exception) else future.result())

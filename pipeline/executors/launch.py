@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -46,7 +46,7 @@ def _credentials(parent: str | None = None) -> Iterator[Security]:
 
 
 @contextmanager
-def device_workers(devices: list[str], cores: int | None) -> Iterator[tuple[LocalCluster, Callable[[], None]]]:
+def device_workers(devices: Sequence[str], cores: int | None) -> Iterator[tuple[LocalCluster, Callable[[], None]]]:
     """One worker for each device, on loopback, and a check that raises `Stopped` once they have all ended.
 
     They are plain subprocesses, so the user's script is not run again.

@@ -4,13 +4,15 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vqa_pipe.pipeline.core.devices import local_devices
 from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.executors.executor import Executor, LocalExecutor
 
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.executors.workers import Workers
@@ -20,12 +22,13 @@ _CONNECT_SECONDS = 15
 
 @dataclass(frozen=True)
 class Place:
-    scheduler: str | None
-    scheduler_file: str | None
-    cluster: str | None
-    client: Any
-    devices: list[str]  # of this machine; ignored if a cluster is named
+    scheduler: str | None = None
+    scheduler_file: str | None = None
+    cluster: str | None = None
+    client: Any = None
+    devices: Sequence[str] = ()  # of this machine, each of which gets a worker if there are several
     cores: int | None = None
+    task_device: str = "auto"  # the --device that a task is given
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.scheduler, self.scheduler_file, self.cluster, self.client))) > 1:
@@ -38,6 +41,28 @@ class Place:
     @property
     def is_here(self) -> bool:
         return not self.is_named and len(self.devices) < 2
+
+    @property
+    def task_cores(self) -> int | None:
+        """This machine's own workers share its cores, and each then uses as many as it has threads."""
+        return self.cores if self.is_named or self.is_here else None
+
+    def for_tasks(self, device: str, tasks: int) -> "Place":
+        """The place with the devices that --device names, of which no more are used than there are tasks."""
+        if self.is_named and "," not in device:
+            return replace(self, task_device=device)
+        devices = local_devices(device)[: None if self.is_named else tasks]
+        # Each of several workers sees only its own GPU.
+        task_device = devices[0] if len(devices) == 1 else "auto" if "cpu" in devices else "cuda"
+        return replace(self, devices=devices, task_device=task_device)
+
+    def executor(self) -> Executor:
+        """It must be closed."""
+        if self.is_here:
+            return LocalExecutor()
+        from vqa_pipe.pipeline.executors.dask import DaskExecutor
+
+        return DaskExecutor(self)
 
     @contextmanager
     def connected(self) -> Iterator["Workers"]:

@@ -18,14 +18,12 @@ from typing import Any, TypeVar
 from distributed import Client, KilledWorker, Status, get_worker
 from distributed.comm import get_address_host
 
-from vqa_pipe.pipeline.core.devices import assigned_gpu
+from vqa_pipe.pipeline.core.context import TaskContext, running_in
 from vqa_pipe.pipeline.core.errors import Stopped
-from vqa_pipe.pipeline.core.interruption import stop_check
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-MOST_LOSSES = 8  # of the workers that one piece of work was on
 POLL_SECONDS = 0.25
 _REMINDER_SECONDS = 60
 _CONNECTION_TRIES = 3
@@ -45,12 +43,8 @@ def _on_worker(rank: int, function: Callable[..., T], *arguments: Any) -> T:
         if task.state == "cancelled" or worker.status not in (Status.running, Status.paused):
             raise WorkerLost
 
-    token = stop_check.set(stop_if_unwanted)
-    try:
-        with assigned_gpu(rank):
-            return function(*arguments)
-    finally:
-        stop_check.reset(token)
+    with running_in(TaskContext(rank, worker.state.nthreads, stop_if_unwanted)):
+        return function(*arguments)
 
 
 @dataclass

@@ -1,64 +1,57 @@
 """Whether the dataset under a root is the one that a store mirrors."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from vqa_pipe.pipeline.core.hashing import fingerprint
-from vqa_pipe.pipeline.core.records import Clip, Dataset
-from vqa_pipe.pipeline.store.format import ClipEntry, Origin
-from vqa_pipe.pipeline.store.reader import Damaged, Store
+from vqa_pipe.pipeline.core.records import Clip, Question
+from vqa_pipe.pipeline.extraction.inputs import InputFiles
+from vqa_pipe.pipeline.store.format import Origin
+from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.stream import Damaged, Stream
 
 T = TypeVar("T")
 _RECORDED_CLIPS = 32
 _COMPARED_CLIPS = 200  # a larger store is judged by this many, so that a wrong root is refused quickly
 
 
-class Hashes(Protocol):
-    """Videos, or the feature files that stand in for them."""
-
-    def contents(self, clips: Iterable[Clip]) -> dict[str, str | None]: ...
-
-    def mark(self, clip: Clip) -> str: ...
-
-    def possible_copies(self, clips: Sequence[Clip], entries: Collection[ClipEntry]) -> dict[str, str | None]: ...
-
-
 def _evenly(items: Sequence[T], most: int) -> Sequence[T]:
     return items[:: max(1, -(-len(items) // most))]
 
 
-def conflict(mark: str, other: str) -> bool:
-    """Whether two marks are of different files. Marks of different kinds cannot be compared."""
-    return mark != other and mark.partition(":")[0] == other.partition(":")[0]
+def conflict(quick_hash: str, other: str) -> bool:
+    """Whether two quick hashes are of different files. A video's cannot be compared with an array's."""
+    return quick_hash != other and quick_hash.partition(":")[0] == other.partition(":")[0]
 
 
-def describe(dataset: Dataset, root: str, hashes: Hashes, replaced_id: str | None) -> Origin:
+def describe(
+    root: str, clips: list[Clip], questions: list[Question], files: InputFiles, replaced_id: str | None
+) -> Origin:
     """The id comes from the dataset itself, so that commands that start at once on one dataset agree on it."""
-    sample = {clip.id: hashes.mark(clip) for clip in _evenly(dataset.clips, _RECORDED_CLIPS)}
-    questions = [question.text for question in _evenly(dataset.questions, _RECORDED_CLIPS)]
-    return Origin(fingerprint(sample, questions, replaced_id), _real(root), sample)
+    sample = {clip.id: files.quick_hash(clip.sources) for clip in _evenly(clips, _RECORDED_CLIPS)}
+    texts = [question.text for question in _evenly(questions, _RECORDED_CLIPS)]
+    return Origin(fingerprint(sample, texts, replaced_id), recorded_root(root), sample)
 
 
-def _real(root: str) -> str:
+def recorded_root(root: str) -> str:
     return os.fsencode(os.path.realpath(root)).decode(errors="replace")
 
 
-def is_same_dataset(store: Store, dataset: Dataset, root: str, hashes: Hashes) -> bool:
-    """Under another root, most of the stored clips must be there: by content, or by name where the video is absent."""
-    if store.dataset_root == _real(root):
-        return True
-    clips = {clip.id: clip for clip in dataset.clips}
-    if not store.entries:
-        sample = store.root.origin.sample if store.root.origin else _clips_asked_about(store)
-        fitting = [name for name in sample if name in clips and not conflict(sample[name], hashes.mark(clips[name]))]
+def has_its_clips(store: Store, stream: Stream, located: list[Clip], files: InputFiles) -> bool:
+    """Whether most of the stream's clips are among these: by content, or by name where the files are absent."""
+    clips = {clip.id: clip for clip in located}
+    if not stream.entries:
+        sample = store.metadata.origin.sample if store.metadata.origin else _clips_asked_about(store)
+        shared = sample.keys() & clips.keys()
+        fitting = [name for name in shared if not conflict(sample[name], files.quick_hash(clips[name].sources))]
         return 2 * len(fitting) > len(sample) or not sample
-    compared = {clip_id: store.entries[clip_id] for clip_id in _evenly(store.clip_ids, _COMPARED_CLIPS)}
-    contents = hashes.contents(clips[clip_id] for clip_id in compared.keys() & clips.keys())
+    compared = dict(_evenly(list(stream.entries.items()), _COMPARED_CLIPS))
+    contents = files.contents(clips[clip_id] for clip_id in compared.keys() & clips.keys())
     strays = [entry for clip_id, entry in compared.items() if contents.get(clip_id, "") not in (None, entry.content)]
     if 2 * len(strays) >= len(compared):
-        elsewhere = set(hashes.possible_copies(dataset.clips, strays).values())
+        elsewhere = set(files.possible_copies(located, strays).values())
         strays = [entry for entry in strays if entry.content not in elsewhere]
     return 2 * len(strays) < len(compared)
 

@@ -2,8 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -12,31 +10,47 @@ from rich.progress import BarColumn, Progress, TextColumn
 _LINE_SECONDS = 10.0
 
 
-@contextmanager
-def frame_progress(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of frames done."""
-    started = printed = time.monotonic()
-    done, on_terminal = 0, shown and sys.stderr.isatty()
-    columns = BarColumn(), TextColumn("{task.description}")
-    bar = Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not on_terminal, refresh_per_second=2
-    )
-    task = bar.add_task(f"0/{total:,} frames", total=total)
+class FrameProgress:
+    """With no total of frames, as under --fps, the time left is judged by the clips."""
 
-    def advance(frames: int) -> None:
-        nonlocal done, printed
-        done, now = done + frames, time.monotonic()
-        if shown and done > 0 and now - printed >= (0.5 if on_terminal else _LINE_SECONDS):
-            rate, printed = done / (now - started), now
-            left = timedelta(seconds=round(max(0, total - done) / rate))
-            line = f"{done:,}/{total:,} frames, {rate:,.1f} frames/s, {left} left"
-            if on_terminal:
-                bar.update(task, completed=done, description=line)
-            else:
-                print(line, file=sys.stderr, flush=True)
+    def __init__(self, frames: int | None, clips: int, shown: bool) -> None:
+        self._total_frames, self._total_clips, self._shown = frames, clips, shown
+        self._started = self._printed = time.monotonic()
+        self._frames = self._clips = 0
+        self._of_ended_tasks = (0, 0)
+        self._on_terminal = shown and sys.stderr.isatty()
+        columns = BarColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=1)
 
-    if on_terminal:
-        with bar:
-            yield advance
-    else:
-        yield advance
+    def __enter__(self) -> "FrameProgress":
+        if self._on_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._on_terminal:
+            self._bar.stop()
+
+    def task_ended(self, frames: int, clips: int) -> None:
+        """A task's whole counts, which take the place of whatever it reported while it ran."""
+        self._of_ended_tasks = self._of_ended_tasks[0] + frames, self._of_ended_tasks[1] + clips
+        self._frames, self._clips = self._of_ended_tasks
+        self.advance(0, 0)
+
+    def advance(self, frames: int, clips: int) -> None:
+        self._frames, self._clips, now = self._frames + frames, self._clips + clips, time.monotonic()
+        if not self._shown or self._frames <= 0 or now - self._printed < (0.5 if self._on_terminal else _LINE_SECONDS):
+            return
+        seconds, self._printed = now - self._started, now
+        if self._total_frames:
+            share, line = self._frames / self._total_frames, f"{self._frames:,}/{self._total_frames:,} frames"
+        else:
+            share = self._clips / self._total_clips
+            line = f"{self._clips:,}/{self._total_clips:,} clips, {self._frames:,} frames"
+        line += f", {self._frames / seconds:,.1f} frames/s"
+        line += f", {timedelta(seconds=round(max(0, seconds / share - seconds)))} left" if share else ""
+        if self._on_terminal:
+            self._bar.update(self._task, completed=share, description=line)
+        else:
+            print(line, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What is left to do: a dataset's clips set against what a store holds."""
+"""What is left to do in one stream: a dataset's clips set against what the stream holds."""
 
 import os
 from collections import defaultdict
@@ -9,132 +9,156 @@ import msgspec
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.errors import cause
-from vqa_pipe.pipeline.core.hashing import fingerprint, stamp
-from vqa_pipe.pipeline.core.records import Clip, Dataset, Slots
-from vqa_pipe.pipeline.extraction.videos import Sources, Videos
-from vqa_pipe.pipeline.store.format import ClipEntry, checksum
-from vqa_pipe.pipeline.store.reader import Damaged, Store
+from vqa_pipe.pipeline.core.records import Clip, Dataset
+from vqa_pipe.pipeline.extraction.dialogue import with_dialogue
+from vqa_pipe.pipeline.extraction.sources import Source
+from vqa_pipe.pipeline.store.format import UNLISTED, ClipEntry, FailedEntry, checksum
+from vqa_pipe.pipeline.store.stream import Damaged, Stream, slots_of
 
 
 @dataclass
 class Survey:
     todo: list[Clip] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)  # known without decoding
+    reused: set[str] = field(default_factory=set)
     kept: dict[str, str] = field(default_factory=dict)  # reused in spite of this problem with their input
-    amended: dict[str, ClipEntry] = field(default_factory=dict)  # the same rows, with a new name, stamp or wording
+    gone: set[str] = field(default_factory=set)  # reused, though a file that they were made from is no longer there
+    amended: dict[str, ClipEntry] = field(default_factory=dict)  # the same rows, with a new name, stamp or dialogue
     protected: set[str] = field(default_factory=set)  # to do, though their stored video is unchanged
     moved: set[str] = field(default_factory=set)  # stored clips whose video was found under another name
     unlisted: list[str] = field(default_factory=list)
-    reused: int = 0
-    gone: int = 0  # reused, though a file that they were made from is no longer there
 
-    def reuse(self, clip_id: str, entry: ClipEntry, listed: Mapping[str, ClipEntry]) -> None:
-        self.reused += 1
-        if entry != listed.get(clip_id):
-            self.amended[clip_id] = entry
+    def replaced(self, entries: Mapping[str, ClipEntry]) -> set[str]:
+        """The stored clips that would be computed again or would fail."""
+        return entries.keys() & {*self.failed, *(clip.id for clip in self.todo)}
 
-    def replaced(self, entries: Mapping[str, ClipEntry]) -> int:
-        return len(entries.keys() & {*self.failed, *(clip.id for clip in self.todo)})
-
-    def unlist(self, dataset: Dataset, store: Store) -> None:
+    def unlist(self, dataset: Dataset, stream: Stream) -> None:
         """Of the clips that the dataset no longer has, features are kept only where it has no questions at all."""
-        unwanted = store.entries.keys() if dataset.questions else store.entries.keys() & self.moved
-        self.unlisted = sorted({*unwanted, *store.failures} - {clip.id for clip in dataset.clips})
+        unwanted = stream.entries.keys() if dataset.questions else stream.entries.keys() & self.moved
+        self.unlisted = sorted({*unwanted, *stream.failures} - {clip.id for clip in dataset.clips})
+
+    def changes(self, stream: Stream) -> dict[str, ClipEntry | FailedEntry]:
+        """The entries to write that need no decoding."""
+        failed = {clip: FailedEntry(why) for clip, why in self.failed.items() if stream.failures.get(clip) != why}
+        return {**failed, **self.amended, **dict.fromkeys(self.unlisted, UNLISTED)}
 
     def entries_after(self, entries: Mapping[str, ClipEntry]) -> dict[str, ClipEntry]:
-        """The store's entries once the changes that need no decoding are written."""
+        """The stream's entries once `changes` are written."""
         dropped = {*self.unlisted, *self.failed}
         return {clip_id: entry for clip_id, entry in {**entries, **self.amended}.items() if clip_id not in dropped}
 
 
-def plan_fingerprint(clip: Clip, midpoints: bool) -> str:
-    """Of all but the video itself that decides which frames a clip gives."""
-    cues = [(cue.start_seconds, cue.end_seconds, cue.frame_index) for cue in clip.cues or ()] if midpoints else []
-    return fingerprint(clip.sources, cues, clip.frames_fps)
+def survey(source: Source, clips: Sequence[Clip], stream: Stream) -> Survey:
+    surveyor = _Surveyor(source, stream)
+    surveyor.compare_contents(surveyor.compare_stamps(clips))
+    surveyor.find_moved()
+    return surveyor.found
 
 
-def survey(videos: Videos, clips: Sequence[Clip], store: Store, midpoints: bool) -> Survey:
-    found, stored, doubtful = Survey(), store.entries_with_unlisted(), []
-    stamps: dict[str, str] = {}
+class _Surveyor:
+    """Each step settles the clips that it can, so that as few files as possible are read."""
 
-    def updated(clip: Clip, entry: ClipEntry) -> ClipEntry:
-        captions = clip.captions[: entry.stop - entry.start] if midpoints else ()
-        return replace(entry, stamp=stamps[clip.id], captions=captions, track=clip.track)
+    def __init__(self, source: Source, stream: Stream) -> None:
+        self.found, self._source, self._stream = Survey(), source, stream
+        self._stored, self._stamps = stream.entries_with_unlisted(), dict[str, str]()
 
-    for clip in clips:
-        if clip.problem is None:
-            try:
-                stamps[clip.id] = stamp(videos.paths(clip.sources))
-            except OSError as error:
-                name = os.path.relpath(error.filename or videos.root, videos.root)
-                why = "the file is missing" if isinstance(error, FileNotFoundError) else cause(error)
-                clip = replace(clip, problem=f"{name}: {why}", missing=True)
-        entry = stored.get(clip.id)
-        if entry is None and clip.problem:
-            found.failed[clip.id] = clip.problem
-        elif entry is None:
-            found.todo.append(clip)
-        elif (entry.stamp, entry.plan) == (stamps.get(clip.id), plan_fingerprint(clip, midpoints)):
-            found.reuse(clip.id, updated(clip, entry), store.entries)
-        else:
-            doubtful.append(clip)
-
-    touched = [clip for clip in doubtful if stamps.get(clip.id) != stored[clip.id].stamp]
-    contents = videos.contents(Clip(clip.id, _sources(stored[clip.id])) for clip in touched)
-    for clip in doubtful:
-        entry = stored[clip.id]
-        content = contents.get(clip.id, entry.content)  # None if the files that it was made from cannot be read
-        unchanged = content == entry.content
-        if (clip.problem and (unchanged or content is None)) or (unchanged and clip.has_lost(entry.captions)):
-            found.reuse(clip.id, entry, store.entries)
-            if clip.problem and not clip.missing:
-                found.kept[clip.id] = clip.problem
+    def compare_stamps(self, clips: Sequence[Clip]) -> list[Clip]:
+        """Returns the stored clips whose files or cue times seem to have changed."""
+        files, doubtful = self._source.files, []
+        for clip in clips:
+            if clip.problem is None:
+                try:
+                    self._stamps[clip.id] = files.stamp(clip.sources)
+                except OSError as error:
+                    name = os.path.relpath(error.filename or files.root, files.root)
+                    why = "the file is missing" if isinstance(error, FileNotFoundError) else cause(error)
+                    clip = replace(clip, problem=f"{name}: {why}", missing=True)
+            entry = self._stored.get(clip.id)
+            if entry is None and clip.problem:
+                self.found.failed[clip.id] = clip.problem
+            elif entry is None:
+                self.found.todo.append(clip)
+            elif entry.stamp == self._stamps.get(clip.id) and self._source.fits(entry, clip):
+                self._update(clip, entry)
             else:
-                found.gone += 1
-        elif clip.problem:
-            found.failed[clip.id] = clip.problem
-        elif unchanged and entry.plan == plan_fingerprint(clip, midpoints):
-            found.reuse(clip.id, updated(clip, entry), store.entries)
+                doubtful.append(clip)
+        return doubtful
+
+    def compare_contents(self, clips: list[Clip]) -> None:
+        stored, found = self._stored, self.found
+        touched = [clip for clip in clips if self._stamps.get(clip.id) != stored[clip.id].stamp]
+        contents = self._source.files.contents(Clip(clip.id, slots_of(stored[clip.id]).files) for clip in touched)
+        for clip in clips:
+            entry = stored[clip.id]
+            content = contents.get(clip.id, entry.content)  # None if the files that it was made from cannot be read
+            unchanged = content == entry.content
+            if clip.problem and (unchanged or content is None):
+                self._keep(clip.id, entry, None if clip.missing else clip.problem)
+            elif clip.problem:
+                found.failed[clip.id] = clip.problem
+            elif unchanged and self._source.fits(entry, clip):
+                self._update(clip, entry)
+            elif unchanged and any(entry.captions) and not clip.has_subtitles:
+                self._keep(clip.id, entry, None)
+            else:
+                found.todo.append(clip)
+                is_unreadable = content is None and clip.sources == slots_of(entry).files
+                if clip.id in self._stream.entries and (unchanged or is_unreadable):
+                    found.protected.add(clip.id)
+
+    def find_moved(self) -> None:
+        """Of the clips to do, reuse those whose files the stream has under another name."""
+        in_place = self._stamps.keys() - {clip.id for clip in self.found.todo}
+        strays = {clip_id: entry for clip_id, entry in self._stored.items() if clip_id not in in_place}
+        names = defaultdict(list)
+        for clip_id, entry in strays.items():
+            names[entry.content].append(clip_id)
+        candidates, self.found.todo = self.found.todo, []
+        contents = self._source.files.possible_copies(candidates, strays.values())
+        for clip in candidates:
+            former = names.get(contents.get(clip.id) or "", [])
+            self.found.moved.update(name for name in former if name != clip.id)
+            if renamed := next(filter(None, (self._renamed(strays[name], clip) for name in former)), None):
+                self._update(clip, renamed)
+            else:
+                self.found.todo.append(clip)
+
+    def _renamed(self, entry: ClipEntry, clip: Clip) -> ClipEntry | None:
+        """The entry of the same files under the clip's name, if it has the rows that the clip needs."""
+        if not self._source.fits(entry, replace(clip, sources=slots_of(entry).files)):
+            return None
+        try:
+            features, slots = self._stream.read(entry)
+        except Damaged:
+            return None
+        slots = replace(slots, files=clip.sources)
+        return replace(
+            entry,
+            slots=msgspec.Raw(msgspec.json.encode(slots)),
+            checksum=checksum(features, slots),
+            plan=self._source.plan_fingerprint(clip),
+            captions=(),  # the dialogue belongs to the old name
+        )
+
+    def _update(self, clip: Clip, entry: ClipEntry) -> None:
+        """Reuse the rows, with the clip's dialogue as it is now. Subtitles that have gone or gone bad replace none."""
+        if entry.stamp != self._stamps[clip.id]:
+            entry = replace(entry, stamp=self._stamps[clip.id])
+        updated = with_dialogue(entry, clip, self._source.sampling)
+        if any(entry.captions) and (updated.subtitle_problem or not clip.has_subtitles):
+            self._keep(clip.id, replace(entry, track=clip.track), None if clip.missing else updated.subtitle_problem)
         else:
-            found.todo.append(clip)
-            if clip.id in store.entries and (unchanged or (content is None and clip.sources == _sources(entry))):
-                found.protected.add(clip.id)
+            self._reuse(clip.id, updated)
 
-    in_place = stamps.keys() - {clip.id for clip in found.todo}
-    strays = {clip_id: entry for clip_id, entry in stored.items() if clip_id not in in_place}
-    names = defaultdict(list)
-    for clip_id, entry in strays.items():
-        names[entry.content].append(clip_id)
-    contents, candidates, found.todo = videos.possible_copies(found.todo, strays.values()), found.todo, []
-    for clip in candidates:
-        former = names.get(contents.get(clip.id) or "", [])
-        found.moved.update(former)
-        if entry := next(filter(None, (_renamed(store, strays[name], clip, midpoints) for name in former)), None):
-            found.reuse(clip.id, updated(clip, entry), store.entries)
+    def _keep(self, clip_id: str, entry: ClipEntry, problem: str | None) -> None:
+        """Reuse an entry as it is, because its input has a problem or, with none, because a file has gone."""
+        self._reuse(clip_id, entry)
+        if problem:
+            self.found.kept[clip_id] = problem
         else:
-            found.todo.append(clip)
-    return found
+            self.found.gone.add(clip_id)
 
-
-def _sources(entry: ClipEntry) -> Sources:
-    try:
-        return msgspec.json.decode(entry.slots, type=Slots).files
-    except msgspec.DecodeError:
-        return ()
-
-
-def _renamed(store: Store, entry: ClipEntry, clip: Clip, midpoints: bool) -> ClipEntry | None:
-    """The entry of the same video under the clip's name, if it has the frames that the clip needs."""
-    if entry.plan != plan_fingerprint(replace(clip, sources=_sources(entry)), midpoints):
-        return None
-    try:
-        features, slots = store.read(entry)
-    except Damaged:
-        return None
-    slots = replace(slots, files=clip.sources)
-    return replace(
-        entry,
-        slots=msgspec.Raw(msgspec.json.encode(slots)),
-        checksum=checksum(features, slots),
-        plan=plan_fingerprint(clip, midpoints),
-    )
+    def _reuse(self, clip_id: str, entry: ClipEntry) -> None:
+        self.found.reused.add(clip_id)
+        if entry != self._stream.entries.get(clip_id):
+            self.found.amended[clip_id] = entry

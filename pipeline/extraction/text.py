@@ -1,10 +1,9 @@
-"""The text stages: tokenise, flag, and look up word vectors. Their output depends on nothing but their input."""
+"""The text that a store should hold: tokens, flags and word vectors. They depend on nothing but their input."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Dataset, Question
 from vqa_pipe.pipeline.datasets.manifest import Manifest
-from vqa_pipe.pipeline.datasets.splits import with_copies_together
-from vqa_pipe.pipeline.extraction.stages import stage_fingerprint
+from vqa_pipe.pipeline.store.files import Files
 from vqa_pipe.pipeline.store.format import ClipEntry, TextMetadata
-from vqa_pipe.pipeline.store.reader import Damaged, Store
-from vqa_pipe.pipeline.store.text import Text, read_corpus, read_vectors
+from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.stream import Damaged
+from vqa_pipe.pipeline.store.text import Text, read_corpus, read_vectors, summarise, write_text
 from vqa_pipe.pipeline.text import vectors as word_vectors
 from vqa_pipe.pipeline.text.corpus import Corpus, build_corpus
 from vqa_pipe.pipeline.text.flags import PRONOUNS
@@ -24,47 +23,71 @@ from vqa_pipe.pipeline.text.tokens import tokenizer_name
 
 
 @dataclass
-class TextWork:
-    """The text that a store should hold, with whatever part of it the store holds already."""
+class TextPlan:
+    """The wanted text, with whatever part of it the store holds already."""
 
     manifest: Manifest
     questions: list[Question]
     captions: dict[str, tuple[str, ...]]
     old: TextMetadata | None
+    vectors_identity: str
 
     def __post_init__(self) -> None:
-        self.settings = {
-            "dataset": self.manifest.name,
-            "tokenizer": tokenizer_name(),
-            "sentences": fingerprint(self.questions, self.captions),
-            "pronouns": sorted(PRONOUNS),
-            "word_vectors": word_vectors.identify(self.manifest.word_vectors),
-        }
-        self.tokens_group = f"tokens-{stage_fingerprint('flag', self.settings)}"
-        self.vectors_group = f"vectors-{stage_fingerprint('vectors', self.settings)}"
+        # A group is named for all that decides its content, so equal names mean that nothing needs to be redone.
+        common = [self.manifest.name, tokenizer_name(), fingerprint(self.questions, self.captions)]
+        self.tokens_group = f"tokens-{fingerprint('flag', [*common, sorted(PRONOUNS)])}"
+        self.vectors_group = f"vectors-{fingerprint('vectors', [*common, self.vectors_identity])}"
         self.corpus: Corpus | None = None
         self.vectors: np.ndarray | None = None
-        self.has_vectors = False
+        self.has_vectors = self.is_stored = False
+
+    def take_stored(self, files: Files, corpus: Corpus | None) -> None:
+        """Reuse the store's corpus and its vectors, where they are current and whole."""
+        if self.old and self.old.tokens == self.tokens_group:
+            self.corpus = corpus
+        if self.old and self.old.vectors == self.vectors_group:
+            with suppress(Damaged):
+                self.vectors, self.has_vectors = read_vectors(files, self.old), True
+        same_recipes = self.old is not None and self.old.training == self.manifest.training
+        self.is_stored = self.corpus is not None and self.has_vectors and same_recipes
 
     @property
-    def is_current(self) -> bool:
-        return bool(self.corpus and self.has_vectors and self.old and self.old.training == self.manifest.training)
+    def sentences(self) -> int:
+        return sum(1 + len(q.options) for q in self.questions) + sum(map(len, self.captions.values()))
 
-    def compute(self) -> Text:
-        corpus = self.corpus or build_corpus(self.questions, self.captions)
-        vectors = (
-            self.vectors if self.has_vectors else word_vectors.look_up(self.manifest.word_vectors, corpus.vocabulary)
-        )
-        summary = {key: self.settings[key] for key in ("tokenizer", "word_vectors")} | _counts(corpus, vectors)
-        return Text(
-            corpus, vectors, TextMetadata(self.tokens_group, self.vectors_group, summary, self.manifest.training)
-        )
+    def tokenise(self) -> Corpus:
+        self.corpus = self.corpus or build_corpus(self.questions, self.captions)
+        return self.corpus
+
+    def look_up_vectors(self) -> np.ndarray | None:
+        if not self.has_vectors:
+            word_vectors.identify(self.manifest.word_vectors)  # the store may remember a file that has since gone
+            self.vectors = word_vectors.look_up(self.manifest.word_vectors, self.tokenise().vocabulary)
+            self.has_vectors = True
+        return self.vectors
+
+    def write(self, files: Files) -> None:
+        corpus, vectors = self.tokenise(), self.look_up_vectors()
+        summary = summarise(corpus, vectors, tokenizer_name(), self.vectors_identity)
+        metadata = TextMetadata(self.tokens_group, self.vectors_group, summary, self.manifest.training)
+        write_text(files, Text(corpus, vectors, metadata), self.old)
+        self.is_stored = True
 
 
 def stored_corpus(store: Store) -> Corpus | None:
     with suppress(Damaged):
         return read_corpus(store.files, store.text_metadata) if store.text_metadata else None
     return None
+
+
+def vectors_identity(source: str, old: TextMetadata | None) -> str:
+    """Vectors that the store has already need not be at hand, for as long as the text stays the same."""
+    try:
+        return word_vectors.identify(source)
+    except InputError:
+        if old and word_vectors.source_of(old.summary["word_vectors"]) == source:
+            return old.summary["word_vectors"]
+        raise
 
 
 def check_no_table_gone(url: str, stored: list[Question], dataset: Dataset) -> None:
@@ -77,38 +100,18 @@ def check_no_table_gone(url: str, stored: list[Question], dataset: Dataset) -> N
         )
 
 
-def plan_text(
-    manifest: Manifest,
-    dataset: Dataset,
-    store: Store,
-    entries: Mapping[str, ClipEntry],
-    contents: Mapping[str, str],
-    corpus: Corpus | None,
-) -> TextWork:
-    """`contents` gives the hashes of the clips' videos, and `corpus` is the store's.
+def wanted_captions(
+    dataset: Dataset, streams: Sequence[Mapping[str, ClipEntry]], one_for_silence: bool
+) -> dict[str, tuple[str, ...]]:
+    """Each clip's captions: those of the first stream that has the clip, so that they belong to its rows.
 
-    Captions come from `entries` where a clip is stored, so that they always belong to its rows.
+    With `one_for_silence`, a clip with no dialogue has one empty caption, as it has under midpoint sampling.
     """
-    old, captions = store.text_metadata, {}
-    if manifest.sampling == "midpoints":
-        captions = {clip.id: clip.captions for clip in dataset.clips if not clip.problem}
-        captions = dict(sorted((captions | {clip: entry.captions for clip, entry in entries.items()}).items()))
-    work = TextWork(manifest, with_copies_together(dataset, contents), captions, old)
-    if old and old.tokens == work.tokens_group:
-        work.corpus = corpus
-    if old and old.vectors == work.vectors_group:
-        with suppress(Damaged):
-            work.vectors, work.has_vectors = read_vectors(store.files, old), True
-    return work
-
-
-def _counts(corpus: Corpus, vectors: np.ndarray | None) -> dict[str, Any]:
-    tasks: dict[str, dict[str, int]] = {}
-    for (task, split), count in sorted(Counter((q.task, q.split) for q in corpus.questions).items()):
-        tasks.setdefault(task, {})[split] = count
-    counts = {"questions": len(corpus.questions), "tasks": tasks, "vocabulary": len(corpus.vocabulary)}
-    if vectors is None:
-        return counts
-    found = ~np.isnan(vectors[:, 0])
-    coverage = {"words": float(found.mean()), "tokens": float(np.average(found, weights=corpus.word_counts()))}
-    return counts | {"vector_width": vectors.shape[1], "coverage": coverage}
+    captions = {
+        clip.id: clip.captions
+        for clip in dataset.clips
+        if (one_for_silence or clip.cues or clip.scene_captions) and not (clip.problem or clip.subtitle_problem)
+    }
+    for entries in reversed(streams):
+        captions |= {clip: entry.captions for clip, entry in entries.items() if entry.captions or clip in captions}
+    return {clip: texts for clip, texts in sorted(captions.items()) if texts}

@@ -20,12 +20,14 @@ _OPTIONS = {
     "protocol_whitelist": "file",
 }
 _GIF_OPTIONS = {"analyzeduration": "1"}  # its header says all, and FFmpeg would parse seconds of frames besides
+_HEADER_OPTIONS = {"codec_whitelist": "none", "analyzeduration": "1", "probesize": "32"}
 DECODER_OPTIONS = {"max_pixels": str(limits.FRAME_PIXELS)}
 _logging = threading.Lock()
 
 
 @contextmanager
-def open_container(path: str) -> Iterator[InputContainer]:
+def open_container(path: str, *, header_only: bool = False) -> Iterator[InputContainer]:
+    """With `header_only` the streams are listed, but no picture is decoded to learn more about them."""
     try:
         if not os.path.isfile(path):
             raise ClipError("it is not a regular file" if os.path.exists(path) else "the file is missing")
@@ -33,6 +35,7 @@ def open_container(path: str) -> Iterator[InputContainer]:
             if not (start := file.read(4)):
                 raise ClipError("the file is empty")
         options = _OPTIONS | DECODER_OPTIONS | (_GIF_OPTIONS if start == b"GIF8" else {})
+        options |= _HEADER_OPTIONS if header_only else {}
         container = av.open(f"file:{os.path.abspath(path)}", options=options, metadata_errors="replace")
     except (PermissionError, MemoryError) as error:
         raise ClipError(cause(error)) from None

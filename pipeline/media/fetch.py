@@ -1,8 +1,7 @@
 """A clip's sampled pictures, from whichever decoder suits each of its sources."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vqa_pipe.pipeline.core.errors import ClipError, cause
-from vqa_pipe.pipeline.core.records import Clip, Decoder, Slots
+from vqa_pipe.pipeline.core.records import Clip, Decoder, SamplingRule, Slots
 from vqa_pipe.pipeline.media.decord import DecordVideo
 from vqa_pipe.pipeline.media.images import AnimatedWebP, ImageFolder
 from vqa_pipe.pipeline.media.names import is_animated, suffix
@@ -44,48 +43,56 @@ def open_video(
 def fetch_frames(
     root: str,
     clip: Clip,
-    steps: int | None,
-    take: Callable[[Image.Image], T],
+    rules: Sequence[SamplingRule],
+    take: Callable[[Image.Image, list[int]], list[T]],
     decoder: Decoder = "pyav",
     heartbeat: Callable[[], None] = lambda: None,
-    timelines: list[Timeline] | None = None,
     threads: int = 1,
-) -> tuple[Slots, list[T]]:
-    """Hand each sampled picture to `take` as it is decoded, and return the slots with what it gave for each.
+) -> tuple[list[tuple[Slots, list[T]]], list[Timeline]]:
+    """Decode the frames of all the rules in one pass. Returns each rule's slots and values, and the sources' timelines.
 
-    `heartbeat` is called for as long as decoding makes progress. The sources' final timelines are added to `timelines`.
+    `take` gets each picture with the numbers of the rules that chose it, and gives a value for each of those.
+    `heartbeat` is called for as long as decoding makes progress.
     """
     videos: list[Video] = []
     for source in clip.sources:
         with _named(source):
             videos.append(open_video(os.path.join(root, source), clip.frames_fps, decoder, heartbeat, threads))
 
-    taken: dict[tuple[int, int], T] = {}
+    taken: dict[tuple[int, int, int], T] = {}  # by rule, source and frame
 
-    def fetch(picks: list[tuple[int, int]]) -> None:
-        wanted = defaultdict(set)
-        for source, index in picks:
-            wanted[source].add(index)
-        for source, video in enumerate(videos):
-            with _named(clip.sources[source]):
-                taken.update(((source, index), take(image)) for index, image in video.frames(wanted[source]))
+    def choose() -> list[list[tuple[int, int]]]:
+        return [choose_frames(clip, [video.timeline for video in videos], rule) for rule in rules]
 
-    def choose() -> list[tuple[int, int]]:
-        return choose_frames(clip, [video.timeline for video in videos], steps)
+    def still_missing() -> set[tuple[int, int, int]]:
+        return {(rule, *pick) for rule, picks in enumerate(choose()) for pick in picks} - taken.keys()
 
-    fetch(choose())
-    # Decoding may have corrected a timeline, and with it the choice.
-    while missing := [pick for pick in choose() if pick not in taken]:
-        fetch(missing)
-        if not any(pick in taken for pick in missing) and set(missing) <= set(choose()):
-            raise ClipError(f"{clip.sources[missing[0][0]]}: frame {missing[0][1]} cannot be decoded")
-    picks = choose()
-    if timelines is not None:
-        timelines += (video.timeline for video in videos)
-    times = [float(videos[source].timeline.times[index]) for source, index in picks]
+    missing = still_missing()
+    while missing:
+        wanted: list[dict[int, list[int]]] = [{} for _ in videos]
+        for rule, number, index in sorted(missing):
+            wanted[number].setdefault(index, []).append(rule)
+        for number, video in enumerate(videos):
+            with _named(clip.sources[number]):
+                for index, image in video.frames(wanted[number].keys()):
+                    for rule, value in zip(wanted[number][index], take(image, wanted[number][index]), strict=True):
+                        taken[rule, number, index] = value
+        tried, missing = missing, still_missing()  # decoding may have corrected a timeline, and with it the choice
+        if tried <= missing:
+            _, number, index = min(missing)
+            raise ClipError(f"{clip.sources[number]}: frame {index} cannot be decoded")
+
+    timelines = [video.timeline for video in videos]
+    sampled = [
+        (_slots(clip, timelines, picks), [taken[rule, *pick] for pick in picks]) for rule, picks in enumerate(choose())
+    ]
+    return sampled, timelines
+
+
+def _slots(clip: Clip, timelines: list[Timeline], picks: list[tuple[int, int]]) -> Slots:
+    times = [float(timelines[source].times[index]) for source, index in picks]
     sources, indices = zip(*picks, strict=True)
-    slots = Slots(clip.sources, sources, indices, tuple(None if np.isnan(time) else time for time in times))
-    return slots, [taken[pick] for pick in picks]
+    return Slots(clip.sources, sources, indices, tuple(None if np.isnan(time) else time for time in times))
 
 
 @contextmanager

@@ -97,22 +97,28 @@ class Packets:
     def shares(self, wanted_pts: Collection[int], most: int) -> list[list[int]]:
         """The times in one to `most` parts, which share no group of pictures and so can be decoded apart."""
         times = np.array(sorted(wanted_pts), np.int64)
-        groups = np.searchsorted(self.rows["pts"][self.rows["key"]], times, side="right")
-        starts = np.flatnonzero(np.diff(groups)) + 1
+        starts = np.flatnonzero(np.diff(self._key_packets(times))) + 1
         cuts = starts[np.diff(starts * most // max(1, len(times)), prepend=0) > 0]
         return [share.tolist() for share in np.split(times, cuts)]
 
     def needed(self, wanted_pts: Collection[int]) -> np.ndarray:
         """bool [packets]: from each wanted frame's key frame to its own, and the first, which sets the decoder up."""
-        pts, keys = self.rows["pts"], np.flatnonzero(self.rows["key"])
+        pts = self.rows["pts"]
         lasts = np.flatnonzero(np.isin(pts, list(wanted_pts)) & self.rows["shown"])
-        # By time, not by position: in an open group, a frame stored after a key frame may need the group before.
-        firsts = keys[np.searchsorted(pts[keys], pts[lasts], side="right") - 1]
+        firsts = self._key_packets(pts[lasts])
         needed = np.zeros(len(pts), bool)
         for first, last in dict(zip(firsts.tolist(), lasts.tolist(), strict=True)).items():
             needed[first : last + 1] = True
         needed[0] = True
         return needed
+
+    def _key_packets(self, times: np.ndarray) -> np.ndarray:
+        """The packet from which each of these frames must be decoded.
+
+        It is found by time: in an open group of pictures, a frame stored after a key frame may need the group before.
+        """
+        keys = np.flatnonzero(self.rows["key"])
+        return keys[np.searchsorted(self.rows["pts"][keys], times, side="right") - 1]
 
 
 def _is_regular(rows: np.ndarray) -> bool:

@@ -17,9 +17,9 @@ from typing import IO
 
 import numpy as np
 
-from vqa_pipe.pipeline.media.worker import SHARED_FRAMES, Decoded, DecodeRequest
+from vqa_pipe.pipeline.media.worker import SHARED_FRAMES, DecodeRequest, Finished
 
-STALL_SECONDS = 60.0  # with no progress at all, so a longer video has longer
+STALL_SECONDS = 60.0  # without any progress; a video may take as long as it needs
 _START = "import sys; from vqa_pipe.pipeline.media.worker import main; main(*map(int, sys.argv[1:]))"
 
 
@@ -27,15 +27,8 @@ _START = "import sys; from vqa_pipe.pipeline.media.worker import main; main(*map
 class Pictures:
     """Crops of a clip that is still being decoded."""
 
-    job: DecodeRequest
-    digests: list[bytes]
-    pixels: np.ndarray  # uint8 [len(digests), side, side, 3]
-
-
-@dataclass(frozen=True)
-class Finished:
-    job: DecodeRequest
-    result: Decoded | str  # or why it failed
+    clip_id: str
+    crops: list[tuple[str, bytes, np.ndarray]]  # each with its stream and its digest; uint8 [side, side, 3]
 
 
 def _memory_file() -> IO[bytes]:
@@ -56,7 +49,7 @@ class _Process:
             _memory_file() as file,
         ):
             file.truncate(size)
-            self.pixels = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8).reshape(-1, side, side, 3)
+            self.pixels = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
             fds = (theirs.fileno(), file.fileno())
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, (*fds, os.getpid()))],
@@ -69,26 +62,29 @@ class _Process:
             )
         self.connection = Connection(ours.detach())
 
-    def decode(self, job: DecodeRequest) -> Iterator[Pictures | Finished]:
+    def decode(self, request: DecodeRequest) -> Iterator[Pictures | Finished]:
         try:
-            self.connection.send(job)
+            self.connection.send(request)
             while self.connection.poll(STALL_SECONDS):
                 message = self.connection.recv()
-                if not isinstance(message, list):
-                    yield Finished(job, message)
+                if isinstance(message, Finished):
+                    yield message
                     return
-                pixels = self.pixels[: len(message)].copy()
+                crops, start = [], 0
+                for stream, digest in message:
+                    side = request.streams[stream][1].crop
+                    pixels = self.pixels[start : (start := start + side * side * 3)]
+                    crops.append((stream, digest, pixels.reshape(side, side, 3).copy()))
                 self.connection.send(None)
-                if message:
-                    yield Pictures(job, message, pixels)
+                if crops:
+                    yield Pictures(request.clip.id, crops)
             self.kill()
             reason = f"hung for {STALL_SECONDS:.0f} s"
         except (EOFError, OSError):
             status = self.popen.wait()
             reason = f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
-        yield Finished(
-            job, f"{job.clip.sources[0] if len(job.clip.sources) == 1 else job.clip.id}: its decoder {reason}"
-        )
+        name = request.clip.sources[0] if len(request.clip.sources) == 1 else request.clip.id
+        yield Finished(request.clip.id, dict.fromkeys(request.streams, f"{name}: its decoder {reason}"))
 
     def kill(self) -> None:
         self.popen.kill()
@@ -96,15 +92,15 @@ class _Process:
 
 
 class DecoderPool:
-    """Processes start when first needed, and stay for later jobs until `close`."""
+    """Processes start when first needed, and stay for later requests until `close`. `side` is the largest crop's."""
 
     def __init__(self, size: int, side: int) -> None:
         self._side = side
         self._processes: list[_Process | None] = [None] * size
 
-    def decode(self, jobs: Sequence[DecodeRequest]) -> Generator[Pictures | Finished | None, None, None]:
-        """Each job's pictures and then its end, mixed with other jobs'; None when nothing has come for a while."""
-        pending = iter(jobs)
+    def decode(self, requests: Sequence[DecodeRequest]) -> Generator[Pictures | Finished | None, None, None]:
+        """Each request's pictures and then its end, mixed with others'; None when nothing has come for a while."""
+        pending = iter(requests)
         events: queue.Queue[Pictures | Finished | BaseException] = queue.Queue(2 * len(self._processes))
         stop = threading.Event()
 
@@ -113,21 +109,23 @@ class DecoderPool:
                 with suppress(queue.Full):
                     return events.put(event, timeout=0.1)
 
-        def serve(seat: int) -> None:
+        def serve(number: int) -> None:
             try:
-                for job in pending:
+                for request in pending:
                     if stop.is_set():
                         return
-                    process = self._processes[seat]
+                    process = self._processes[number]
                     if process is None or process.popen.poll() is not None:
-                        process = self._processes[seat] = _Process(self._side)
-                    for event in process.decode(job):
+                        process = self._processes[number] = _Process(self._side)
+                    for event in process.decode(request):
                         put(event)
             except BaseException as error:
                 put(error)
 
-        threads = [threading.Thread(target=serve, args=(seat,), daemon=True) for seat in range(len(self._processes))]
-        remaining = len(jobs)
+        threads = [
+            threading.Thread(target=serve, args=(number,), daemon=True) for number in range(len(self._processes))
+        ]
+        remaining = len(requests)
         try:
             for thread in threads:
                 thread.start()

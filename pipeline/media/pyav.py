@@ -60,17 +60,18 @@ class PyAVVideo:
                 shown = self.packets.shown_pts
                 wanted = {int(shown[index]): index for index in indices}
                 shares = self.packets.shares(wanted, self._threads)
-                yield from _side_by_side([self._decode_needed({pts: wanted[pts] for pts in share}) for share in shares])
+                promised = set(shown.tolist())
+                passes = [self._decode_needed({pts: wanted[pts] for pts in share}, promised) for share in shares]
+                yield from passes[0] if len(passes) == 1 else _side_by_side(passes)
                 return
             except (_ForecastWrong, av.FFmpegError):
                 self._skipping = False
         if indices or not self._counted:
             yield from self._decode_all(set(indices))
 
-    def _decode_needed(self, wanted: dict[int, int]) -> Iterator[tuple[int, Image.Image]]:
-        """`wanted` gives each frame's index by its time."""
+    def _decode_needed(self, wanted: dict[int, int], promised: set[int]) -> Iterator[tuple[int, Image.Image]]:
+        """`wanted` gives each frame's index by its time. `promised` has the times of all the frames."""
         needed, display = self.packets.needed(wanted), Display(self.geometry)
-        promised = set(self.packets.shown_pts.tolist())
         with open_container(self.path) as container:
             stream = self._decoding(container)
             codec = stream.codec_context

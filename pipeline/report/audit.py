@@ -3,7 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from vqa_pipe.pipeline.store.format import ClipEntry
 from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.stream import slots_of
 
 _LEAST_COVERED = 0.5
 _SHORTEST_JUDGED_SECONDS = 30
@@ -16,7 +18,9 @@ class Finding(NamedTuple):
 
 
 def audit(store: Store) -> list[Finding]:
-    facts = {clip: entry.facts for clip, entry in store.entries.items() if entry.facts}
+    """The findings for the selected stream."""
+    entries = store.stream().entries
+    stats = {clip: entry.stats for clip, entry in entries.items() if entry.stats}
     splits = defaultdict(set)
     for question in store.questions(include_missing=True):
         for clip in question.clips:
@@ -25,12 +29,12 @@ def audit(store: Store) -> list[Finding]:
         Finding(
             "Stills",
             "Every sampled frame is the same picture. A download may have given a preview image in place of the video.",
-            [clip for clip, seen in facts.items() if seen.frames == 1 or seen.distinct == 1 < store.slots(clip)],
+            [clip for clip, seen in stats.items() if seen.frames == 1 or seen.distinct == 1 < entries[clip].rows],
         ),
         Finding(
             "Black frames",
             "At least a quarter of the sampled frames are black.",
-            [clip for clip, seen in facts.items() if 4 * seen.black >= store.slots(clip)],
+            [clip for clip, seen in stats.items() if 4 * seen.black >= entries[clip].rows],
         ),
         Finding(
             "Clips in two splits",
@@ -40,15 +44,15 @@ def audit(store: Store) -> list[Finding]:
         Finding(
             "Subtitles that cover little",
             "The captions span less than half of the video. They may be cut short, or belong to another cut.",
-            [clip for clip, seen in facts.items() if _covers_little(store, clip, seen.seconds or 0)],
+            [clip for clip, seen in stats.items() if _covers_little(entries[clip], seen.seconds or 0)],
         ),
     ]
     return [finding for finding in findings if finding.clips]
 
 
-def _covers_little(store: Store, clip: str, seconds: float) -> bool:
-    if seconds < _SHORTEST_JUDGED_SECONDS or not any(store.entries[clip].captions):
+def _covers_little(entry: ClipEntry, seconds: float) -> bool:
+    if seconds < _SHORTEST_JUDGED_SECONDS or not any(entry.captions) or len(slots_of(entry).files) > 1:
         return False
-    slots = store.slot_table(clip)
-    times = [time or 0 for time in slots.times]
-    return len(slots.files) == 1 and max(times) - min(times) < _LEAST_COVERED * seconds
+    # A store of format 1 has no cue times, but its rows are at the cues' midpoints.
+    times = [sum(span) / 2 for span in entry.cue_times] or [time or 0 for time in slots_of(entry).times]
+    return max(times) - min(times) < _LEAST_COVERED * seconds

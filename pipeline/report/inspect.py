@@ -11,9 +11,9 @@ import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.report.audit import audit
-from vqa_pipe.pipeline.report.lines import info_rows
-from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
+from vqa_pipe.pipeline.report.lines import store_rows
+from vqa_pipe.pipeline.report.pages import Page, chart, page_path, write_page
+from vqa_pipe.pipeline.report.pictures import DatasetRoot, slot_pictures
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.store.text import Text, Tokens
 
@@ -26,21 +26,33 @@ def inspect(
     store: str | os.PathLike[str],
     clip: str | None = None,
     *,
-    root: Root = None,
+    stream: str | None = None,
+    root: DatasetRoot = None,
     out: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
-    """Write the page. A clip's pictures come from the videos: where they were extracted, or under `root`."""
+) -> Page:
+    """Write an HTML page on a store, or on one clip's frames, captions and questions.
+
+    Args:
+        stream: The stream whose frames are shown and checked; by default the first.
+        root: The dataset's folder, if it has moved. Pictures are decoded again from its videos.
+        out: By default, a name made from the store's and the clip's, in the current folder.
+    """
     opened = open_store(store)
-    name = Path(opened.url).stem + ("-" + re.sub(r"[^\w.-]+", "_", clip)[:100] if clip else "")
-    path = page_path(out or f"{name}.html")
+    opened = opened.select([stream or opened.selected[0].name])
+    name = "-".join(re.sub(r"[^\w.-]+", "_", word)[:100] for word in (stream, clip) if word)
+    path = page_path(out or f"{Path(opened.url).stem}{name and '-'}{name}.html")
     if clip is None:
         findings = audit(opened)
-        values = {"rows": info_rows(opened.info()), "failures": list(opened.failures.items()), "findings": findings}
+        values = {
+            "rows": store_rows(opened.info(stream)),
+            "failures": list(opened.failures.items()),
+            "findings": findings,
+        }
         write_page(path, "store.html", store=opened, listed=_LISTED, **values, **_lengths(opened))
         return {"out": str(path), "notes": [f"{finding.title}: {len(finding.clips):,}" for finding in findings]}
     values = _clip(opened, clip, root)
     write_page(path, "clip.html", listed=_LISTED, flags=_FLAGS, **values)
-    return {"out": str(path), "notes": [values["no_pictures"]] if values["no_pictures"] else []}
+    return {"out": str(path), "notes": [str(values["no_pictures"])] if values["no_pictures"] else []}
 
 
 def _histogram(title: str, unit: str, values: Sequence[float] | np.ndarray) -> list[dict[str, str]]:
@@ -59,11 +71,11 @@ def _histogram(title: str, unit: str, values: Sequence[float] | np.ndarray) -> l
 
 
 def _lengths(store: Store) -> dict[str, Any]:
-    facts = [entry.facts for entry in store.entries.values() if entry.facts]
-    charts = _histogram("Clips by length", "seconds", [seen.seconds for seen in facts if seen.seconds is not None])
-    charts += _histogram("Clips by frames", "frames in the video", [seen.frames for seen in facts])
-    if store.entries and store.settings.sampling == "midpoints":
-        charts += _histogram("Clips by captions", "slots", [store.slots(clip) for clip in store.entries])
+    entries = store.stream().entries.values()
+    stats = [entry.stats for entry in entries if entry.stats]
+    charts = _histogram("Clips by length", "seconds", [each.seconds for each in stats if each.seconds is not None])
+    charts += _histogram("Clips by frames", "frames in the video", [each.frames for each in stats])
+    charts += _histogram("Clips by captions", "captions", [len(entry.captions) for entry in entries if entry.captions])
     if store.text_metadata is None:
         return {"charts": charts, "unknown": []}
     text = store.stored_text
@@ -77,10 +89,10 @@ def _lengths(store: Store) -> dict[str, Any]:
     return {"charts": charts, "unknown": [(text.vocabulary[word], int(uses[word])) for word in commonest if uses[word]]}
 
 
-def _clip(store: Store, clip_id: str, root: Root) -> dict[str, Any]:
+def _clip(store: Store, clip_id: str, root: DatasetRoot) -> dict[str, Any]:
     if clip_id in store.failures:
         raise InputError(f"clip {clip_id} failed: {store.failures[clip_id]}")
-    if clip_id not in store.entries:
+    if clip_id not in store.stream().entries:
         like = difflib.get_close_matches(clip_id, store.clip_ids[:5000], 1, 0)
         raise InputError(f"{store.url} has no clip {clip_id}" + (f"; it has one named {like[0]}" if like else ""))
     clip, text = store.clip(clip_id), store.text() if store.text_metadata else None
@@ -90,7 +102,7 @@ def _clip(store: Store, clip_id: str, root: Root) -> dict[str, Any]:
         "clip": clip,
         "pictures": pictures,
         "no_pictures": no_pictures,
-        "tokens": [_spelled(text, tokens) for tokens in text.captions(clip_id)] if text else [],
+        "tokens": [_spelled(text, tokens) for tokens in text.captions(clip_id)] if text and clip.captions else [],
         "question_count": len(questions),
         "questions": [
             (

@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import jinja2
 
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MARK = b'<meta name="generator" content="vqa-pipe">'
+
+
+class Page(TypedDict):
+    out: str
+    notes: list[str]
 
 
 def page_path(out: str | os.PathLike[str]) -> Path:

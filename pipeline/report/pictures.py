@@ -10,13 +10,20 @@ from vqa_pipe.pipeline.media.crop import crop
 from vqa_pipe.pipeline.media.fetch import open_video
 from vqa_pipe.pipeline.report.pages import data_url
 from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.stream import slots_of
 
-Root = str | os.PathLike[str] | None  # the dataset's folder; None for where it was when extracted
+DatasetRoot = str | os.PathLike[str] | None  # the dataset's folder; None for where it was when extracted
 
 
-def slot_pictures(store: Store, clip_id: str, root: Root, rows: Collection[int]) -> tuple[dict[int, str], str | None]:
-    """The address of an image for each of these rows; or none, and why. Only the very files that were extracted do."""
-    entry, slots, preprocess = store.entries[clip_id], store.slot_table(clip_id), store.settings.preprocess
+def slot_pictures(
+    store: Store, clip_id: str, root: DatasetRoot, rows: Collection[int]
+) -> tuple[dict[int, str], str | None]:
+    """The address of an image for each of these rows of the first selected stream; or none, and the reason.
+
+    Pictures are taken only from files with the very content that was extracted.
+    """
+    entry, preprocess = store.selected[0].entry(clip_id), store.selected[0].settings.preprocess
+    slots = slots_of(entry)
     if preprocess is None:
         return {}, "The features were imported, so there are no pictures."
     root = root or store.dataset_root

@@ -4,23 +4,31 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.colors import TABLEAU_COLORS
 
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
-from vqa_pipe.pipeline.evaluation.evaluate import prediction, score
-from vqa_pipe.pipeline.evaluation.predictor import Predictor, checked_predictions
-from vqa_pipe.pipeline.report.pages import chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import Root, slot_pictures
-from vqa_pipe.pipeline.report.score_lines import metric_of
-from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.train import StoreLike
+from vqa_pipe.pipeline.evaluation.evaluate import prediction
+from vqa_pipe.pipeline.evaluation.predictor import Predictor
+from vqa_pipe.pipeline.evaluation.scores import Scored, score
+from vqa_pipe.pipeline.report.pages import Page, chart, page_path, write_page
+from vqa_pipe.pipeline.report.pictures import DatasetRoot, slot_pictures
+from vqa_pipe.pipeline.store.reader import Store, StoreLike
+from vqa_pipe.pipeline.training.recipe import inputs_of
+from vqa_pipe.pipeline.training.runs import Epoch
 
 _EXAMPLES = 2  # right ones, and as many wrong ones
-_SEARCHED = 256
 _MOMENTS = 40  # of a longer story, those with the most attention
+
+
+class _Listed(NamedTuple):
+    """A row of a page's table."""
+
+    name: str
+    colour: str | None  # of its curves; an ensemble has none
+    predictor: Predictor
+    scored: Scored
 
 
 def write_report(
@@ -28,46 +36,53 @@ def write_report(
     *,
     split: str = "test",
     store: StoreLike = None,
-    root: Root = None,
+    root: DatasetRoot = None,
     out: str | os.PathLike[str] = "report.html",
     device: str = "auto",
-) -> dict[str, Any]:
-    """Write the page. Each task's examples are those of its first run that attends to anything."""
-    path, tasks = page_path(out), defaultdict(list)
+) -> Page:
+    """Write an HTML page with runs' scores, learning curves and examples of attention.
+
+    `split`, `store` and `device` are those of `evaluate`. `root` is the dataset's folder, if it has moved.
+    """
+    path, tasks = page_path(out), defaultdict[tuple[str, ...], list[_Listed]](list)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
     predictors = list({each.folder.resolve(): each for run in named for each in Predictor.below(run)}.values())
     top = os.path.commonpath([predictor.folder.resolve().parent for predictor in predictors])
+    colours, stores = list(map(str, TABLEAU_COLORS.values())), dict[str, StoreLike]()
     for predictor in predictors:
-        result = score(predictor, split, store, device) | {"name": os.path.relpath(predictor.folder.resolve(), top)}
         settings = predictor.runs[0].settings()
-        tasks[settings.store, settings.dataset, result["task"], result["split"]].append((predictor, result))
-    sections = []
-    for (_, dataset, task, scored), pairs in tasks.items():
-        metric = metric_of(pairs[0][1])
-        single = [(predictor, result) for predictor, result in pairs if result["members"] == 1]
-        for (_, result), colour in zip(single, cycle(TABLEAU_COLORS.values())):
-            result["colour"] = colour
-        seeing = sorted(
-            (pair for pair in single if pair[1]["variant"] != "blind"), key=lambda pair: pair[1]["variant"] != "full"
-        )
-        sections.append(
-            {
-                "title": task if task == dataset else f"{dataset}: {task}",
-                "split": scored,
-                "metric": metric,
-                "results": [result for _, result in pairs],
-                "charts": _curves(single, metric),
-                "examples_of": seeing[0][1]["name"] if seeing else None,
-                "examples": _examples(seeing[0][0], scored, store, root, device) if seeing else [],
-            }
-        )
+        scored = score(predictor, split, stores.get(settings.store, store), device)
+        stores[settings.store] = scored.store
+        listed = tasks[settings.store, settings.dataset, scored.result["task"], scored.result["split"]]
+        colour = colours[len(listed) % len(colours)] if len(predictor.runs) == 1 else None
+        listed.append(_Listed(os.path.relpath(predictor.folder.resolve(), top), colour, predictor, scored))
+    sections = [
+        {"title": task if task == dataset else f"{dataset}: {task}"} | _section(listed, root, device)
+        for (_, dataset, task, _), listed in tasks.items()
+    ]
     write_page(path, "runs.html", sections=sections)
     return {"out": str(path), "notes": []}
 
 
-def _curves(runs: list[tuple[Predictor, dict[str, Any]]], metric: str) -> list[dict[str, str]]:
+def _section(listed: list[_Listed], root: DatasetRoot, device: str) -> dict[str, Any]:
+    """The examples are those of the first run that reads the most of a story."""
+    first, single = listed[0].scored.result, [each for each in listed if each.colour]
+    histories = [(each.predictor.runs[0].history(), each.colour) for each in single]
+    shown = max(single, key=lambda each: len(inputs_of(each.predictor.recipes[0])), default=None)
+    shown = shown if shown and inputs_of(shown.predictor.recipes[0]) else None
+    return {
+        "split": first["split"],
+        "metric": first["metric"],
+        "results": [{**each.scored.result, "name": each.name, "colour": each.colour} for each in listed],
+        "charts": _curves(histories, first["metric"]) if histories else [],
+        "changes_loss": any(len({line["loss"] for line in history}) > 1 for history, _ in histories),
+        "examples_of": shown and shown.name,
+        "examples": _examples(shown, root, device) if shown else [],
+    }
+
+
+def _curves(histories: list[tuple[list[Epoch], str | None]], metric: str) -> list[dict[str, str]]:
     """The table of scores is their legend."""
-    histories = [(predictor.runs[0].history(), result["colour"]) for predictor, result in runs]
 
     def curve(title: str, key: str) -> dict[str, str]:
         def draw(axes: Any) -> None:
@@ -78,34 +93,26 @@ def _curves(runs: list[tuple[Predictor, dict[str, Any]]], metric: str) -> list[d
 
     name = "MSE" if metric == "mse" else metric
     titles = {"Training loss": "train_loss", "Validation loss": "val_loss", f"Validation {name}": f"val_{metric}"}
-    return [curve(title, key) for title, key in titles.items()] if runs else []
+    return [curve(title, key) for title, key in titles.items()]
 
 
-def _examples(predictor: Predictor, split: str, store: StoreLike, root: Root, device: str) -> list[dict[str, Any]]:
-    opened, task = predictor.task(store)
-    answerer = next(predictor.answerers())
-    hardware = answerer.adopt(opened, device)
-    unseen = predictor.scorable(opened, task, split)[1].questions
-    questions = random.Random(0).sample(unseen, min(_SEARCHED, len(unseen)))
-    answers, predictions = (
-        answerer.answers,
-        checked_predictions(predictor.runs[0], answerer, opened, questions, hardware),
-    )
-    is_right = answers.decide(predictions, questions) == answers.targets(questions)
-    examples = []
+def _examples(listed: _Listed, root: DatasetRoot, device: str) -> list[dict[str, Any]]:
+    _, store, questions, is_right = listed.scored
+    answerer, examples = next(listed.predictor.answerers()), []
+    hardware, order = answerer.adopt(store, device), random.Random(0).sample(range(len(questions)), len(questions))
     for right in (True, False):
-        for question in [each for each, mark in zip(questions, is_right, strict=True) if mark == right][:_EXAMPLES]:
-            found = explain(answerer, opened, question, hardware)
-            answer = prediction(answers, question, found.decided, found.predictions)
-            examples.append({"right": right, "question": question, "answer": answer} | _drawn(found, opened, root))
+        for question in [questions[row] for row in order if is_right[row] == right][:_EXAMPLES]:
+            found = explain(answerer, store, question, hardware)
+            answer = prediction(answerer.answers, question, found.decided, found.predictions)
+            examples.append({"right": right, "question": question, "answer": answer} | _drawn(found, store, root))
     return examples
 
 
-def _drawn(found: Explanation, store: Store, root: Root) -> dict[str, Any]:
-    """Weights as shares of their stream's largest, which is how strongly the page draws them."""
+def _drawn(found: Explanation, store: Store, root: DatasetRoot) -> dict[str, Any]:
+    """The page draws each weight as a share of the largest weight on the same input."""
     strongest = sorted(range(len(found.moments)), key=lambda slot: -max(found.moments[slot].weights.values()))
     moments = [found.moments[slot] for slot in sorted(strongest[:_MOMENTS])]
-    peaks = {stream: max(moment.weights[stream] for moment in moments) for stream in moments[0].weights}
+    peaks = {name: max(each.weights[name] for each in moments) for moment in moments[:1] for name in moment.weights}
     pictures, no_pictures = {}, None
     for clip in found.question.clips:
         pictures[clip], no_pictures = slot_pictures(

@@ -4,32 +4,54 @@ import io
 import os
 import posixpath
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.outputs import check_out, receipted
+from vqa_pipe.pipeline.core.records import ClipProblem, clip_problems
 from vqa_pipe.pipeline.store.reader import Store, open_store
 
 SUFFIXES = {"npy": "-npy", "hdf5": ".hdf5", "tgif-hdf5": "-tgif.hdf5"}
 ROOT_CLIP = "_root"  # stands for the id ".", of a dataset whose root is itself a folder of frames
 
 
+class Export(TypedDict):
+    out: str
+    format: str
+    clips: int
+    failed: list[ClipProblem]  # which were left out
+
+
 def export(
-    store: str | os.PathLike[str], *, format: str, out: str | os.PathLike[str] | None = None, overwrite: bool = False
-) -> dict[str, Any]:
-    """Write every complete clip, in the store's own number type. The output appears whole or not at all."""
+    store: str | os.PathLike[str],
+    *,
+    format: str,
+    stream: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Write every complete clip of one stream, in its own number type. The output appears whole or not at all.
+
+    Args:
+        format: `npy`, `hdf5` or `tgif-hdf5`.
+        stream: By default, `frames` or the only stream.
+        out: By default, a name made from the store's, in the current folder.
+        overwrite: Replace an earlier export there.
+    """
     if format not in SUFFIXES:
         raise InputError(f"there is no format {format!r}: choose from {', '.join(SUFFIXES)}")
     opened = open_store(store)
+    opened = opened.select([opened.stream(stream).name])
     opened.check_complete()
     if not opened.clip_ids:
         raise InputError(f"{opened.url} holds no complete clip")
     names = _tgif_keys(opened) if format == "tgif-hdf5" else {clip: _file_name(clip) for clip in opened.clip_ids}
     if format == "hdf5" and (outer := set(names.values()) & {posixpath.dirname(name) for name in names.values()}):
         raise InputError(f"clip {min(outer)} has another clip inside it, which HDF5 cannot hold: use --format npy")
-    path = check_out(out or Path(opened.url).stem + SUFFIXES[format], folder=format == "npy", overwrite=overwrite)
+    default = Path(opened.url).stem + (f"-{stream}" if stream else "") + SUFFIXES[format]
+    path = check_out(out or default, folder=format == "npy", overwrite=overwrite)
     with receipted(path) as staged:
         if format == "npy":
             for clip, name in names.items():
@@ -38,8 +60,7 @@ def export(
                 (staged / f"{name}.npy").write_bytes(data.getbuffer())
         else:
             _write_hdf5(staged, opened, names)
-    failed = [{"clip": clip, "reason": reason} for clip, reason in opened.failures.items()]
-    return {"out": str(path), "format": format, "clips": len(names), "failed": failed}
+    return Export(out=str(path), format=format, clips=len(names), failed=clip_problems(opened.failures))
 
 
 def _file_name(clip: str) -> str:

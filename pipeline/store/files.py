@@ -31,9 +31,9 @@ class LocalFiles:
     def read_all(self, names: list[str]) -> Iterator[bytes]:
         return map(self.read, names)
 
-    def children(self) -> list[str]:
+    def children(self, folder: str = "") -> list[str]:
         try:
-            return [name for name in os.listdir(self.url) if not name.startswith(".")]
+            return [name for name in os.listdir(f"{self.url}/{folder}") if not name.startswith(".")]
         except FileNotFoundError:
             return []
 
@@ -49,6 +49,7 @@ class LocalFiles:
     def create(self, name: str, data: bytes) -> None:
         """Write a file unless it exists. Of several writers at once, the first wins."""
         with self._staged({"file": data}) as staged:
+            Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(staged / "file", Path(self.url, name))
             except OSError:  # it exists, or the file system has no hard links
@@ -57,7 +58,7 @@ class LocalFiles:
 
     def replace(self, name: str, data: bytes) -> None:
         with self._staged({"file": data}) as staged:
-            Path(self.url, name).parent.mkdir(exist_ok=True)
+            Path(self.url, name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(staged / "file", Path(self.url, name))
 
     def publish(self, folder: str, files: dict[str, bytes]) -> None:
@@ -76,11 +77,11 @@ class LocalFiles:
             Path(self.url, folder).rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
 
-    def sweep(self) -> None:
+    def sweep(self, older_than_seconds: float = _ABANDONED_SECONDS) -> None:
         """Remove what killed writers left half written."""
         for path in Path(self.url).glob(f"{_TEMPORARY}*"):
             with suppress(FileNotFoundError):
-                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                if time.time() - path.stat().st_mtime >= older_than_seconds:
                     shutil.rmtree(path, ignore_errors=True)
 
     def _temporary(self) -> Path:
@@ -141,9 +142,10 @@ class RemoteFiles:
         with ThreadPoolExecutor(32) as pool:
             yield from pool.map(self.read, names)
 
-    def children(self) -> list[str]:
+    def children(self, folder: str = "") -> list[str]:
+        top = f"{self._root}/{folder}".rstrip("/")
         with suppress(FileNotFoundError), _as_os_error():
-            names = [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._root, detail=False)]
+            names = [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(top, detail=False)]
             return [name for name in names if not name.startswith(".")]
         return []
 
@@ -185,8 +187,12 @@ class RemoteFiles:
             with suppress(FileNotFoundError), _as_os_error():
                 self._fs.rm(f"{self._root}/{folder}", recursive=True)
 
-    def sweep(self) -> None:
-        """Nothing is staged in an object store, and at most one hidden file for each kill elsewhere."""
+    def sweep(self, older_than_seconds: float = _ABANDONED_SECONDS) -> None:
+        """A file server may hold one staged file for each kill. Servers' clocks differ, so it goes only at age 0."""
+        if self._has_folders and not older_than_seconds:
+            with _as_os_error():
+                for path in self._fs.glob(f"{self._root}/{_TEMPORARY}*"):
+                    self._fs.rm(path, recursive=True)
 
 
 @contextmanager

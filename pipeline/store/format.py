@@ -1,21 +1,23 @@
 """What a store's metadata holds. docs/store.md describes the layout."""
 
 import re
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
 
 import msgspec
 import numpy as np
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, field
 
-from vqa_pipe.pipeline.core.records import FrameSettings, Slots, Track, VideoStats
+from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, FrameSettings, Slots, Track, VideoStats
 
 FORMAT = "vqa-pipe"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHARD = "c.0.0"  # a part's one data file
-TEXT = "text"
+TEXT, STREAMS = "text", "streams"
+PART_BYTES = 16 * 2**20  # a part is written once it is this large
 # Anything with another name was put there by someone else, and is neither read nor removed.
 GROUP_NAME = re.compile(r"parts-[0-9a-f]{16}")
+TEXT_GROUP_NAME = re.compile(r"(tokens|vectors)-[0-9a-f]{16}")
 PART_NAME = re.compile(r"[0-9]{6}-[0-9a-f]{16}")
 
 T = TypeVar("T")
@@ -35,26 +37,47 @@ class Origin(Struct, frozen=True):
     sample: dict[str, str]  # `<kind>:<hash>` of a few clips' files, which identify it while the store holds no clip
 
 
-class Contents(Struct, frozen=True):
-    """What the store held when the last `extract` finished, and so what a copy of it must hold."""
-
-    parts: tuple[str, ...] = ()
-    replaced: dict[str, str] = {}  # for each clip that has an outdated entry, the part with its current one
-    text: bool = False
-
-
 class StoreMetadata(Struct, frozen=True, kw_only=True):
+    """The attributes of the store's root."""
+
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     dataset: str
-    settings: FrameSettings | None = None  # None until frames are extracted
-    parts: str | None = None  # the group of parts made with these settings
     origin: Origin | None = None  # None in a store of version 0.1.0
-    contents: Contents = Contents()
+    options: dict[str, Any] = {}  # those of `extract` that say how to read the dataset, as they were last given
+    # What the store held when the last `extract` finished, and so what a copy of it must hold.
+    streams: tuple[str, ...] = ()
+    text: bool = False
+    parts: str | None = None  # that of the stream `frames`, for readers that use Zarr alone
 
     @property
     def dataset_id(self) -> str | None:
         return self.origin.id if self.origin else None
+
+
+class Contents(Struct, frozen=True):
+    """What a stream held when the last `extract` finished, and so what a copy of it must hold."""
+
+    parts: tuple[str, ...] = ()
+    replaced: dict[str, str] = {}  # for each clip that has an outdated entry, the part with its current one
+
+
+class StreamMetadata(Struct, frozen=True, kw_only=True):
+    """The attributes of `streams/<name>`. Each stream has its own file, so that writers of two streams never clash."""
+
+    settings: FrameSettings
+    parts: str  # the group of parts made with these settings, as a path in the store
+    source: str | None = None  # where --weights or --features was at the last `extract`
+    contents: Contents = Contents()
+
+
+def stream_folder(name: str) -> str:
+    return f"{STREAMS}/{name}"
+
+
+def parts_prefix(name: str) -> str:
+    """How the paths of a stream's groups of parts begin. Those of `frames` stay where format 1 has them."""
+    return "" if name == DEFAULT_STREAM else f"{stream_folder(name)}/"
 
 
 class ClipEntry(Struct, frozen=True, gc=False, tag="done", tag_field="status", omit_defaults=True):
@@ -68,10 +91,16 @@ class ClipEntry(Struct, frozen=True, gc=False, tag="done", tag_field="status", o
     stamp: str  # of its sources' sizes and times
     content: str  # of their bytes
     slots: msgspec.Raw  # `Slots`, parsed only when the clip is read
-    captions: tuple[str, ...] = ()
-    facts: VideoStats | None = None
+    captions: tuple[str, ...] = ()  # its dialogue; under midpoint sampling, one caption for each row
+    cue_times: tuple[tuple[float, float], ...] = ()  # when each caption starts and ends, if that is known
+    subtitle_problem: str | None = None  # why it has no captions, though it has subtitles
+    stats: VideoStats | None = field(default=None, name="facts")
     size: int | None = None  # of its sources, in bytes
     track: Track | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 class FailedEntry(Struct, frozen=True, gc=False, tag="failed", tag_field="status", omit_defaults=True):
@@ -93,12 +122,29 @@ class PartMetadata(Struct):
     dataset_root: str = ""  # where the videos were
 
 
+class WordCoverage(TypedDict):
+    """The shares of the vocabulary, and of the running text, that have a vector."""
+
+    words: float
+    tokens: float
+
+
+class TextSummary(TypedDict):
+    tokenizer: str
+    word_vectors: str
+    questions: int
+    tasks: dict[str, dict[str, int]]  # the number of questions in each split of each task
+    vocabulary: int
+    vector_width: NotRequired[int]
+    coverage: NotRequired[WordCoverage]
+
+
 class TextMetadata(Struct, frozen=True):
     """The attributes of `text/`: which of its groups are current."""
 
     tokens: str
     vectors: str
-    summary: dict[str, Any]
+    summary: TextSummary
     training: dict[str, Any]
 
 

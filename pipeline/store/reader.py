@@ -1,47 +1,38 @@
 """Reading a store."""
 
 import logging
+import math
 import os
-from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
-from vqa_pipe.pipeline.core.errors import InputError, cause
-from vqa_pipe.pipeline.core.records import FrameSettings, Question, Slots
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, Cue, Question, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files, files_at
 from vqa_pipe.pipeline.store.format import (
-    FORMAT,
-    FORMAT_VERSION,
-    PART_NAME,
-    SHARD,
     TEXT,
-    UNLISTED,
     ClipEntry,
-    FailedEntry,
     Node,
-    PartMetadata,
     StoreMetadata,
+    StreamMetadata,
     TextMetadata,
-    checksum,
+    TextSummary,
 )
+from vqa_pipe.pipeline.store.metadata import read_metadata
+from vqa_pipe.pipeline.store.stream import Damaged, Stream, StreamInfo
 
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.store.text import Text
 
 log = logging.getLogger(__name__)
-_decode_record = msgspec.json.Decoder(Node[PartMetadata]).decode
-_decode_slots = msgspec.json.Decoder(Slots).decode
-_CRC_BYTES = 4
 _MEND_COPY = "copy the store again, or run `vqa-pipe extract` to mend it"
-
-
-class Damaged(InputError):
-    """Stored data is not as it was written."""
 
 
 @dataclass(frozen=True)
@@ -52,189 +43,192 @@ class StoredClip:
     times: np.ndarray  # float64 [slots]: that frame's time in its source, in seconds
     sources: list[str]  # each row's file, under the dataset's root
     captions: list[str]  # one for each slot under midpoint sampling, otherwise none
+    _entry: ClipEntry
+
+    @property
+    def cues(self) -> list[Cue]:
+        """Its dialogue, under any sampling. Times that are not known are NaN."""
+        times = self._entry.cue_times or [(math.nan, math.nan)] * len(self._entry.captions)
+        return [Cue(*span, text) for span, text in zip(times, self._entry.captions, strict=True) if text]
+
+
+class StoreInfo(StreamInfo):
+    """The fields of `StreamInfo` are those of the first of `streams`."""
+
+    store: str
+    format_version: int
+    dataset: str
+    options: dict[str, Any]
+    streams: dict[str, StreamInfo]
+    missing_streams: list[str]
+    text: TextSummary | None
 
 
 def open_store(path: str | os.PathLike[str]) -> "Store":
     """Open the store in a folder or at an fsspec URL, as it is at this moment."""
-    files = files_at(path)
-    root = read_root(files)
-    if root is None:
+    store = Store.at(files_at(path))
+    if store is None:
         raise InputError(f"{path}: there is no store here; `vqa-pipe extract` makes one")
-    store = Store(files, root)
-    if store.missing_parts:
-        log.warning("%s lacks %d of its parts, and the clips in them", store.url, len(store.missing_parts))
+    for stream in store.selected:
+        if stream.missing_parts:
+            log.warning("%s lacks %d of its parts, and the clips in them", store.url, len(stream.missing_parts))
     return store
 
 
-def read_root(files: Files) -> StoreMetadata | None:
-    """A store's description; None where nothing is yet. Anything that is not a store is an error."""
-    not_a_store = InputError(f"{files.url} is not a vqa-pipe store, and is left as it is: name another path")
-    try:
-        if not files.children():
-            return None
-        attributes = msgspec.json.decode(files.read(METADATA), type=Node[dict[str, Any]]).attributes
-        if attributes.get("format") != FORMAT:
-            raise not_a_store
-        if attributes.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{files.url} has format version {attributes.get('format_version')}: upgrade vqa-pipe")
-        return msgspec.convert(attributes, StoreMetadata)
-    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-        raise not_a_store from None
-    except OSError as error:
-        raise InputError(f"{files.url}: {cause(error)}") from None
+def find_store(store: "StoreLike") -> "Store":
+    """The store given, or else the only one in stores/."""
+    if store is not None:
+        return store if isinstance(store, Store) else open_store(store)
+    found = sorted(Path("stores").glob("*.zarr"))
+    if not found:
+        raise InputError("there is no store in stores/: make one with `vqa-pipe extract`, or name one with --store")
+    if len(found) > 1:
+        raise InputError(f"name a store with --store: there are {', '.join(map(str, found))}")
+    return open_store(found[0])
+
+
+def _reopened(url: str, streams: list[str]) -> "Store":
+    return open_store(url).select(streams)
 
 
 class Store:
-    """The clips and text of a store. It lists only clips that are complete, and checks each as it is read."""
+    """The streams and text of a store. It lists only clips that are complete, and checks each as it is read.
 
-    def __init__(self, files: Files, root: StoreMetadata) -> None:
-        self.files, self.root = files, root
-        self.url, self.dataset = files.url, root.dataset
-        self.entries: dict[str, ClipEntry] = {}
-        self.failures: dict[str, str] = {}  # clip id -> reason
-        self.records: dict[str, PartMetadata] = {}
-        self.unreadable_parts: list[str] = []
-        self.unlisted: dict[str, ClipEntry] = {}  # clips that have left the dataset, whose rows are still there
-        self.lost: dict[str, str] = {}  # the failures whose rows were written, and have gone
-        self._chunk_offsets: dict[str, np.ndarray] = {}
-        if root.parts:
-            self._index(root.parts)
-        self.missing_parts = [part for part in root.contents.parts if part not in self.records]
+    `clip_ids`, `failures` and `questions` speak of the selected streams: `frames`, or else all, until `select` is used.
+    """
 
-    def _index(self, group: str) -> None:
-        sizes = self.files.sizes(group)
-        folders = sorted(filter(PART_NAME.fullmatch, {name.partition("/")[0] for name in sizes}))
-        parts = [part for part in folders if f"{part}/{METADATA}" in sizes]
-        latest: dict[str, ClipEntry | FailedEntry] = {}
-        before_unlisting: dict[str, ClipEntry | FailedEntry] = {}
-        for part, data in zip(
-            parts, self.files.read_all([f"{group}/{part}/{METADATA}" for part in parts]), strict=True
-        ):
-            try:
-                record = self.records[part] = _decode_record(data).attributes
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                self.unreadable_parts.append(part)
-                continue
-            for clip_id in record.clips.keys() & latest.keys():
-                if record.clips[clip_id] == UNLISTED != latest[clip_id]:
-                    before_unlisting[clip_id] = latest[clip_id]
-            latest |= record.clips
-        if self.files.publishes_atomically:  # elsewhere, a shard with no record may be on its way
-            self.unreadable_parts += sorted(set(folders).difference(parts))
-        whole = {part for part, record in self.records.items() if sizes.get(f"{part}/{SHARD}") == record.shard_bytes}
-        for clip_id, part in self.root.contents.replaced.items():
-            if part not in self.records and not any(clip_id in self.records[p].clips for p in self.records if p > part):
-                latest.pop(clip_id, None)
-                self.failures[clip_id] = self.lost[clip_id] = f"{group}/{part} is missing"
-        for clip_id, entry in sorted(latest.items()):
-            if isinstance(entry, ClipEntry) and entry.part in whole:
-                self.entries[clip_id] = entry
-            elif isinstance(entry, ClipEntry):
-                self.failures[clip_id] = self.lost[clip_id] = f"{group}/{entry.part}/{SHARD} is missing or cut short"
-            elif not entry.unlisted:
-                self.failures[clip_id] = entry.reason
-            elif isinstance(former := before_unlisting.get(clip_id), ClipEntry) and former.part in whole:
-                self.unlisted[clip_id] = former
+    def __init__(self, files: Files, metadata: StoreMetadata, streams: dict[str, StreamMetadata]) -> None:
+        self.files, self.metadata, self.stream_metadata = files, metadata, streams
+        self.url, self.dataset, self.streams = files.url, metadata.dataset, list(streams)
+        self.missing_streams = [name for name in metadata.streams if name not in streams]
+        self._indexed: dict[str, Stream] = {}
+        self._texts: list[Text] = []  # read once, also for the copies that `select` makes
+        has_default = DEFAULT_STREAM in (*streams, *metadata.streams)
+        self._selected = None if has_default else self.streams  # None stands for `frames`
+
+    @classmethod
+    def at(cls, files: Files, indexed: Sequence[Stream] = ()) -> "Store | None":
+        """None where nothing is yet. The streams in `indexed` are not read again if their description is the same."""
+        metadata, streams = read_metadata(files)
+        if metadata is None:
+            return None
+        store = cls(files, metadata, streams)
+        store._indexed = {
+            each.name: each for each in indexed if each.metadata and each.metadata == streams.get(each.name)
+        }
+        return store
+
+    @classmethod
+    def empty(cls, files: Files) -> "Store":
+        """A store that holds nothing, whatever is in its place."""
+        store = cls(files, StoreMetadata(dataset=""), {})
+        store.text_metadata = None
+        return store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_reopened, (self.url, self._selected)) if self._selected else (open_store, (self.url,))
+
+    def __repr__(self) -> str:
+        return f"<Store {self.url}: {self.dataset}, {len(self.clip_ids)} clips>"
+
+    def select(self, streams: Sequence[str]) -> "Store":
+        """The same store, with these streams selected. It lists the clips that are complete in all of them."""
+        if list(streams) == [stream.name for stream in self.selected]:
+            return self
+        for name in streams:
+            self.stream(name)
+        selection = Store(self.files, self.metadata, self.stream_metadata)
+        selection._indexed, selection._texts, selection._selected = self._indexed, self._texts, list(streams)
+        return selection
+
+    @cached_property
+    def selected(self) -> list[Stream]:
+        return [self._index(name) for name in self._selected or [DEFAULT_STREAM]]
+
+    def stream(self, name: str | None = None) -> Stream:
+        """The stream of this name; with no name, the one that is selected."""
+        if name is None and len(self.selected) > 1:
+            raise InputError(f"{self.url} has several streams: name one of {', '.join(self.streams)}")
+        name = self.selected[0].name if name is None else name
+        if name in self.missing_streams:
+            raise Damaged(f"{self.url} lacks its stream {name}: {_MEND_COPY}")
+        if name not in (self.streams or [DEFAULT_STREAM]):
+            raise InputError(f"{self.url} has no stream {name!r}: it has {', '.join(self.streams) or 'none'}")
+        return self._index(name)
+
+    def _index(self, name: str) -> Stream:
+        if name not in self._indexed:
+            self._indexed[name] = Stream(self.files, name, self.stream_metadata.get(name))
+        return self._indexed[name]
 
     def check_complete(self) -> None:
         """Raise if a part is missing. Its clips cannot even be named, so nothing could say what was left out."""
-        if self.missing_parts:
-            raise Damaged(f"{self.url} lacks {self.root.parts}/{self.missing_parts[0]}: {_MEND_COPY}")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return open_store, (self.url,)
-
-    def __repr__(self) -> str:
-        return f"<Store {self.url}: {self.dataset}, {len(self.entries)} clips>"
-
-    @property
-    def settings(self) -> FrameSettings:
-        if self.root.settings is None:
-            raise InputError(f"{self.url} holds no frames: run `vqa-pipe extract` without --stages")
-        return self.root.settings
+        for stream in self.selected:
+            if self.stream(stream.name).missing_parts:
+                raise Damaged(f"{self.url} lacks {stream.group}/{stream.missing_parts[0]}: {_MEND_COPY}")
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two stores whose features were made in the same way."""
-        return self.root.settings.fingerprint if self.root.settings else ""
+        """Equal for two stores whose selected streams were made in the same way."""
+        return "+".join(stream.settings.fingerprint for stream in self.selected if stream.metadata)
 
     @property
     def dataset_root(self) -> str:
         """Where the dataset was at the last `extract`; empty if that was not recorded."""
-        if self.root.origin:
-            return self.root.origin.root
-        return next(filter(None, (record.dataset_root for record in reversed(self.records.values()))), "")
-
-    def entries_with_unlisted(self) -> dict[str, ClipEntry]:
-        """Every clip whose rows are here, whether or not it is still in the dataset."""
-        return self.unlisted | self.entries
+        if self.metadata.origin:
+            return self.metadata.origin.root
+        return next(filter(None, (part.dataset_root for part in reversed(self.selected[0].parts.values()))), "")
 
     @cached_property
     def clip_ids(self) -> list[str]:
-        return list(self.entries)
+        first, *others = self.selected
+        return [clip_id for clip_id in first.entries if all(clip_id in stream.entries for stream in others)]
 
-    def slots(self, clip_id: str) -> int:
-        entry = self._entry(clip_id)
-        return entry.stop - entry.start
-
-    def slot_table(self, clip_id: str) -> Slots:
-        return _decode_slots(self._entry(clip_id).slots)
+    @property
+    def failures(self) -> dict[str, str]:
+        """The reason for each clip that failed."""
+        return {clip_id: why for stream in reversed(self.selected) for clip_id, why in stream.failures.items()}
 
     def content(self, clip_id: str) -> str | None:
         """A hash that is the same for all copies of the clip's video; None if the clip is not stored."""
-        entry = self.entries.get(clip_id)
+        entry = self._identifying_stream.entries.get(clip_id)
         return entry.content if entry else None
 
-    def clip(self, clip_id: str) -> StoredClip:
-        entry = self._entry(clip_id)
-        try:
-            features, slots = self.read(entry)
-        except Damaged:
-            raise Damaged(
-                f"{self.url}: clip {clip_id} is damaged in part {entry.part}; run `vqa-pipe verify`, then `extract`"
-            ) from None
+    @cached_property
+    def _identifying_stream(self) -> Stream:
+        """An imported stream has hashes of its arrays, and not of the videos."""
+        return min(self.selected, key=lambda stream: not stream.metadata or stream.settings.is_import)
+
+    def clip(self, clip_id: str, stream: str | None = None) -> StoredClip:
+        """A clip's rows in one stream. Without a name, that is `frames` or the only stream."""
+        opened = self.stream(stream)
+        entry = opened.entry(clip_id)
+        features, slots = self._read(opened, clip_id, entry)
         sources = [slots.files[index] for index in slots.file_indices]
+        captions = list(entry.captions) if opened.settings.row_per_caption else []
         times = np.array(slots.times, np.float64)
-        return StoredClip(clip_id, features, np.array(slots.frame_indices), times, sources, list(entry.captions))
+        return StoredClip(clip_id, features, np.array(slots.frame_indices), times, sources, captions, entry)
 
-    def read(self, entry: ClipEntry) -> tuple[np.ndarray, Slots]:
-        """An entry's rows and slots, checked against its checksum."""
-        with suppress(FileNotFoundError, ValueError, IndexError, OverflowError, msgspec.DecodeError):
-            features, slots = self._rows(entry), _decode_slots(entry.slots)
-            if checksum(features, slots) == entry.checksum:
-                return features, slots
-        raise Damaged(f"{self.url}: part {entry.part} is damaged")
-
-    def _entry(self, clip_id: str) -> ClipEntry:
-        if clip_id in self.failures:
-            raise KeyError(f"clip {clip_id} failed: {self.failures[clip_id]}")
-        if clip_id not in self.entries:
-            raise KeyError(f"{self.url} has no clip {clip_id}")
-        return self.entries[clip_id]
-
-    def _rows(self, entry: ClipEntry) -> np.ndarray:
-        """One range read, several times faster than Zarr's general reader."""
-        record, settings = self.records[entry.part], self.settings
-        shard = f"{self.root.parts}/{entry.part}/{SHARD}"
-        if entry.part not in self._chunk_offsets:
-            # A shard ends with an (offset, length) pair for each chunk, and their CRC.
-            index_stop = record.shard_bytes - _CRC_BYTES
-            index = self.files.read(shard, index_stop - 16 * -(-record.rows // record.chunk_rows), index_stop)
-            self._chunk_offsets[entry.part] = np.frombuffer(index, "<u8")[::2]
-        first, skipped = divmod(entry.start, record.chunk_rows)
-        offsets = self._chunk_offsets[entry.part][first : -(-entry.stop // record.chunk_rows)].tolist()
-        dtype, values = np.dtype(settings.dtype), record.chunk_rows * settings.width
-        start, stop = min(offsets), max(offsets) + values * dtype.itemsize
-        if stop > record.shard_bytes:
-            raise ValueError("the index points past the end")
-        data = self.files.read(shard, start, stop)
-        rows = np.concatenate([np.frombuffer(data, dtype, values, offset - start) for offset in offsets])
-        return rows.reshape(-1, settings.width)[skipped : skipped + entry.stop - entry.start]
+    def _read(self, stream: Stream, clip_id: str, entry: ClipEntry) -> tuple[np.ndarray, Slots]:
+        with suppress(Damaged):
+            return stream.read(entry)
+        # Since the store was opened, `compact` may have moved the rows.
+        now = Stream(self.files, stream.name, read_metadata(self.files)[1].get(stream.name))
+        moved = now.entries.get(clip_id)
+        if moved and moved.checksum == entry.checksum and moved.part != entry.part:
+            stream.parts |= now.parts
+            same = stream.entries.keys() & now.entries.keys()
+            stream.entries |= {c: now.entries[c] for c in same if now.entries[c].checksum == stream.entries[c].checksum}
+            return stream.read(moved)
+        raise Damaged(
+            f"{self.url}: clip {clip_id} is damaged in part {entry.part}; run `vqa-pipe verify`, then `extract`"
+        )
 
     @cached_property
     def text_metadata(self) -> TextMetadata | None:
         try:
-            return msgspec.json.decode(self.files.read(f"{TEXT}/{METADATA}"), type=Node[TextMetadata | None]).attributes
+            data = self.files.read(f"{TEXT}/{METADATA}")
+            return msgspec.json.decode(data, type=Node[TextMetadata | None]).attributes
         except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
             return None
 
@@ -243,50 +237,56 @@ class Store:
         """The `[training]` table of the manifest that the store was made from."""
         return self.text_metadata.training if self.text_metadata else {}
 
-    @cached_property
+    @property
     def stored_text(self) -> "Text":
         """The text as last written, which may be older than the clips."""
         from vqa_pipe.pipeline.store.text import read_text
 
-        if self.text_metadata is None and self.root.contents.text:
+        if self.text_metadata is None and self.metadata.text:
             raise Damaged(f"{self.url} lacks its text: {_MEND_COPY}")
         if self.text_metadata is None:
             raise InputError(f"{self.url} holds no text: run `vqa-pipe extract` without --stages")
-        return read_text(self.files, self.text_metadata)
+        if not self._texts:
+            self._texts.append(read_text(self.files, self.text_metadata))
+        return self._texts[0]
 
     def text(self) -> "Text":
-        """Tokens, flags and word vectors, which are known to belong to the stored clips."""
-        for clip_id, entry in self.entries.items():
-            if entry.captions and not self.stored_text.has_captions(clip_id, entry.captions):
-                raise InputError(f"{self.url}: the text is older than clip {clip_id}; run `vqa-pipe extract` again")
-        return self.stored_text
+        """Tokens, flags and word vectors. Where a stream has a row for each caption, those are known to match."""
+        text = self.stored_text
+        for stream in (stream for stream in self.selected if stream.metadata and stream.settings.row_per_caption):
+            for clip_id, entry in stream.entries.items():
+                if not text.has_captions(clip_id, entry.captions):
+                    raise self.outdated_text(clip_id)
+        return text
+
+    def outdated_text(self, clip_id: str) -> InputError:
+        return InputError(
+            f"{self.url}: the text is older or newer than clip {clip_id}; run `vqa-pipe extract` again, on all streams"
+        )
 
     def questions(self, include_missing: bool = False) -> list[Question]:
         """The questions whose clips are all complete; all with `include_missing`, or in a store of text alone."""
-        if self.text_metadata is None and not self.root.contents.text:
+        if self.text_metadata is None and not self.metadata.text:
             return []
         questions = self.stored_text.questions
-        if include_missing or self.root.settings is None:
+        if include_missing or not (self.streams or self.missing_streams):
             return list(questions)
-        return [question for question in questions if all(clip in self.entries for clip in question.clips)]
+        complete = set(self.clip_ids)
+        return [question for question in questions if complete.issuperset(question.clips)]
 
-    def info(self) -> dict[str, Any]:
-        """What the store holds and how it was made, from its metadata alone."""
-        made_with = defaultdict(set)
-        for part in {entry.part for entry in self.entries.values()}:
-            for key, value in self.records[part].made_with.items():
-                made_with[key].add(value)
+    def info(self, stream: str | None = None) -> StoreInfo:
+        """What the store holds and how it was made, from its metadata alone. `stream` leaves out the other streams."""
+        streams = {name: self.stream(name).info() for name in ([stream] if stream else self.streams)}
         return {
             "store": self.url,
-            "format_version": self.root.format_version,
+            "format_version": self.metadata.format_version,
             "dataset": self.dataset,
-            "clips": len(self.entries),
-            "slots": sum(entry.stop - entry.start for entry in self.entries.values()),
-            "feature_bytes": sum(record.shard_bytes for record in self.records.values()),
-            "parts": len(self.records),
-            "missing_parts": self.missing_parts,
-            "failed": [{"clip": clip, "reason": reason} for clip, reason in self.failures.items()],
-            "settings": msgspec.to_builtins(self.root.settings),
-            "made_with": {key: sorted(values) for key, values in made_with.items()},
+            "options": self.metadata.options,
+            **(next(iter(streams.values()), None) or self.selected[0].info()),
+            "streams": streams,
+            "missing_streams": self.missing_streams,
             "text": self.text_metadata.summary if self.text_metadata else None,
         }
+
+
+StoreLike = Store | str | os.PathLike[str] | None

@@ -2,21 +2,25 @@
 
 import logging
 import os
+from collections import defaultdict
 from dataclasses import dataclass
 
 from vqa_pipe.pipeline.core.errors import Stopped
+from vqa_pipe.pipeline.core.records import ClipProblem, clip_problems
 from vqa_pipe.pipeline.store.files import METADATA
-from vqa_pipe.pipeline.store.format import SHARD, TEXT, FailedEntry
-from vqa_pipe.pipeline.store.reader import Damaged, Store, open_store
+from vqa_pipe.pipeline.store.format import SHARD, TEXT, FailedEntry, stream_folder
+from vqa_pipe.pipeline.store.reader import Store, open_store
+from vqa_pipe.pipeline.store.stream import Damaged, Stream
 from vqa_pipe.pipeline.store.writer import PartWriter
 
 log = logging.getLogger(__name__)
+_DAMAGED = "damaged in the store"
 
 
 @dataclass(frozen=True)
 class Verification:
-    verified: int  # clips that are as they were written
-    damaged: list[dict[str, str]]  # {clip, reason}
+    verified: int  # clips that are as they were written, in every stream that has them
+    damaged: list[ClipProblem]
     problems: list[str]  # damage that belongs to no one clip
 
     @property
@@ -24,61 +28,60 @@ class Verification:
         return not self.damaged and not self.problems
 
 
-_DAMAGED = "damaged in the store"
-
-
 def verify(path: str | os.PathLike[str]) -> Verification:
     """Read the whole store. Damaged clips are marked as failed, so that the next `extract` redoes them."""
     store = open_store(path)
-    found = {clip: f"{_DAMAGED}: {reason}" for clip, reason in (store.lost | _damaged_clips(store)).items()}
-    if found and not store.missing_parts:  # a copy may be under way, and a mark would hide what it brings
-        try:
-            PartWriter.after(store).write({clip: FailedEntry(reason) for clip, reason in found.items()})
-        except Stopped as error:
-            log.warning("the damaged clips could not be marked: %s", error)
-    damaged = {clip: reason for clip, reason in store.failures.items() if reason.startswith(_DAMAGED)} | found
+    streams, damaged = [store.stream(name) for name in store.streams], dict[str, str]()
+    for stream in streams:
+        found = {clip: f"{_DAMAGED}: {reason}" for clip, reason in (stream.lost | _damaged_clips(stream)).items()}
+        if found and not stream.missing_parts:  # a copy may be under way, and a mark would hide what it brings
+            try:
+                PartWriter.after(store, stream.name).write({clip: FailedEntry(why) for clip, why in found.items()})
+            except Stopped as error:
+                log.warning("the damaged clips could not be marked: %s", error)
+        damaged |= {clip: reason for clip, reason in stream.failures.items() if reason.startswith(_DAMAGED)} | found
+    problems = [
+        f"{stream.group}/{part}/{METADATA} is missing or unreadable; `vqa-pipe extract` redoes its clips"
+        for stream in streams
+        for part in sorted({*stream.unreadable_parts, *stream.missing_parts})
+    ]
+    problems += [
+        f"{stream_folder(name)}/{METADATA} is missing or unreadable; extract that stream again with its options"
+        for name in store.missing_streams
+    ]
     return Verification(
-        verified=len(store.entries.keys() - damaged.keys()),
-        damaged=[{"clip": clip, "reason": reason} for clip, reason in sorted(damaged.items())],
-        problems=_other_problems(store),
+        verified=len({clip for stream in streams for clip in stream.entries} - damaged.keys()),
+        damaged=clip_problems(dict(sorted(damaged.items()))),
+        problems=problems + _text_problems(store),
     )
 
 
-def _damaged_clips(store: Store) -> dict[str, str]:
-    parts: dict[str, list[str]] = {}
-    for clip, entry in store.entries.items():
-        parts.setdefault(entry.part, []).append(clip)
+def _damaged_clips(stream: Stream) -> dict[str, str]:
+    from vqa_pipe.pipeline.store.arrays import unreadable_rows
+
+    parts = defaultdict[str, dict[str, slice]](dict)
+    for clip, entry in stream.entries.items():
+        parts[entry.part][clip] = slice(entry.start, entry.stop)
     damaged: dict[str, str] = {}
-    for part, clips in parts.items():
-        bad = _unreadable_by_zarr(store, part, clips)
-        for clip in clips:
+    for part, spans in parts.items():
+        # Zarr checks what our reader does not need: the array's metadata, the shard's index, and whole chunks.
+        files = {name: stream.files.read(f"{stream.group}/{part}/{name}") for name in (METADATA, SHARD)}
+        bad = unreadable_rows(files, spans)
+        for clip in spans:
             try:
-                store.clip(clip)
+                stream.read(stream.entries[clip])
             except Damaged:
                 bad.add(clip)
-        damaged |= dict.fromkeys(bad, f"wrong checksum in {store.root.parts}/{part}")
+        damaged |= dict.fromkeys(bad, f"wrong checksum in {stream.group}/{part}")
     return damaged
 
 
-def _unreadable_by_zarr(store: Store, part: str, clips: list[str]) -> set[str]:
-    """Zarr checks what our reader does not need: the array's metadata, the shard's index, and whole chunks."""
-    from vqa_pipe.pipeline.store.arrays import unreadable_rows
-
-    files = {name: store.files.read(f"{store.root.parts}/{part}/{name}") for name in (METADATA, SHARD)}
-    spans = {clip: slice(store.entries[clip].start, store.entries[clip].stop) for clip in clips}
-    return unreadable_rows(files, spans)
-
-
-def _other_problems(store: Store) -> list[str]:
-    problems = [
-        f"{store.root.parts}/{part}/{METADATA} is missing or unreadable; `vqa-pipe extract` redoes its clips"
-        for part in sorted({*store.unreadable_parts, *store.missing_parts})
-    ]
-    if store.text_metadata is not None or store.root.contents.text:
+def _text_problems(store: Store) -> list[str]:
+    if store.text_metadata is not None or store.metadata.text:
         try:
             _ = store.stored_text
         except Damaged as error:
-            problems.append(str(error))
+            return [str(error)]
     elif TEXT in store.files.children():
-        problems.append(f"{TEXT}/{METADATA} is missing or unreadable; `vqa-pipe extract` makes the text again")
-    return problems
+        return [f"{TEXT}/{METADATA} is missing or unreadable; `vqa-pipe extract` makes the text again"]
+    return []

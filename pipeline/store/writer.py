@@ -1,4 +1,4 @@
-"""Writing a store. A writer only ever adds whole, immutable parts, so any number can work at once without a lock."""
+"""Adding parts to a stream. Each is whole and never changes, so any number of writers can work without a lock."""
 
 import uuid
 from collections.abc import Iterator, Mapping
@@ -9,41 +9,32 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.core.records import Slots, Track, VideoStats
+from vqa_pipe.pipeline.core.errors import Stopped, cause
+from vqa_pipe.pipeline.core.records import FrameSettings, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files
-from vqa_pipe.pipeline.store.format import (
-    GROUP_NAME,
-    PART_NAME,
-    SHARD,
-    TEXT,
-    ClipEntry,
-    Contents,
-    FailedEntry,
-    PartMetadata,
-    StoreMetadata,
-    checksum,
-    group_metadata,
-)
-from vqa_pipe.pipeline.store.reader import Store, read_root
+from vqa_pipe.pipeline.store.format import SHARD, ClipEntry, FailedEntry, PartMetadata, StreamMetadata, checksum
+from vqa_pipe.pipeline.store.metadata import read_metadata
+from vqa_pipe.pipeline.store.reader import Store
 
-_MIDPOINT_CHUNK_ROWS = 16
+_UNEVEN_CHUNK_ROWS = 16  # where clips differ in length
 _MOST_CHUNK_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Computed:
-    """A clip ready to be stored; `ClipEntry` says what the fingerprints are."""
+class NewRows:
+    """A clip's features with its entry, whose place is filled in when they are written."""
 
     features: np.ndarray
-    slots: Slots
-    captions: tuple[str, ...]
-    plan: str
-    stamp: str
-    content: str
-    facts: VideoStats | None = None
-    size: int | None = None
-    track: Track | None = None
+    entry: ClipEntry
+
+    @classmethod
+    def of(cls, features: np.ndarray, slots: Slots, plan: str, stamp: str, content: str) -> "NewRows":
+        """`features` must have the stream's number type."""
+        features, encoded = np.ascontiguousarray(features), msgspec.Raw(msgspec.json.encode(slots))
+        return cls(features, ClipEntry("", 0, len(features), checksum(features, slots), plan, stamp, content, encoded))
+
+
+Change = NewRows | ClipEntry | FailedEntry  # a `ClipEntry` amends a clip's entry, and leaves its rows where they are
 
 
 @contextmanager
@@ -56,133 +47,56 @@ def writing(files: Files) -> Iterator[None]:
         ) from None
 
 
-def prepare_store(
-    files: Files,
-    root: StoreMetadata,
-    overwrite: bool = False,
-    opened: Store | None = None,
-    seen: StoreMetadata | None = None,
-    anew: bool = False,
-) -> Store:
-    """Make `root` the store's description, and drop whatever was made under another.
-
-    `seen` is the description that the command was planned against. Another command may have changed it since.
-    With `anew`, all that the store held then is dropped.
-    """
-    with writing(files):
-        if seen is None:
-            files.create(METADATA, group_metadata(root))
-        old = read_root(files) or root
-        if old.origin and root.origin and old.dataset_id not in (root.dataset_id, seen and seen.dataset_id):
-            raise InputError(
-                f"another command is filling {files.url} from {old.origin.root}, which is not the dataset under "
-                f"{root.origin.root}: name another --out, or wait for it and give --overwrite"
-            )
-        if anew and old.dataset_id != root.dataset_id:
-            for name in filter(None, (TEXT, old.parts)):
-                files.remove(name)
-        elif root.parts in (None, old.parts):  # another writer may have added frames since this one began
-            root = replace(old, origin=root.origin)
-        elif old.parts and not overwrite:
-            raise Stopped(f"{files.url} was given other settings by another command")
-        if old != root:
-            files.replace(METADATA, group_metadata(root))
-        if root.parts and METADATA not in files.sizes(root.parts):
-            files.replace(f"{root.parts}/{METADATA}", group_metadata({}))
-        for name in filter(GROUP_NAME.fullmatch, files.children()):
-            if name != root.parts and read_root(files) == root:
-                files.remove(name)
-        files.sweep()
-        store = opened if opened and opened.root == root else Store(files, root)
-        for part in store.unreadable_parts:
-            files.remove(f"{root.parts}/{part}")
-        return store
-
-
-def reopen(files: Files, root: StoreMetadata) -> StoreMetadata:
-    """The store's description now, unless another command has given the store to other settings or another dataset."""
-    now = read_root(files)
-    if now is None or now.dataset_id != root.dataset_id or root.parts not in (None, now.parts):
-        raise Stopped(f"{files.url} was removed, or given other settings or another dataset, by another command")
-    return now
-
-
-def record_contents(store: Store, mended: bool) -> bool:
-    """Record what the store holds. Returns False if parts have come since it was opened, so that it must be done again.
-
-    Whichever writer records last thus records all. With `mended`, the clips of missing parts have been looked for
-    again, and those parts are forgotten.
-    """
-    old, outdated = store.root.contents, set()
-    for record in store.records.values():
-        for clip_id, entry in record.clips.items():
-            current = store.entries.get(clip_id)
-            if entry is not current and isinstance(entry, ClipEntry) and not _serves_the_same(entry, current):
-                outdated.add(clip_id)
-    replaced = dict(old.replaced)
-    for part, record in store.records.items():
-        replaced |= {clip_id: max(part, replaced.get(clip_id, "")) for clip_id in outdated & record.clips.keys()}
-    parts = tuple(sorted({*store.records, *(() if mended else store.missing_parts)}))
-    contents = Contents(parts, dict(sorted(replaced.items())), old.text or store.text_metadata is not None)
-    if contents == old:
-        return True
-    with writing(store.files):
-        store.files.replace(METADATA, group_metadata(replace(reopen(store.files, store.root), contents=contents)))
-        files = store.files.sizes(store.root.parts) if store.root.parts else {}
-    now = {name.partition("/")[0] for name in files if name.endswith(f"/{METADATA}")}
-    return set(filter(PART_NAME.fullmatch, now)) <= {*store.records, *store.unreadable_parts}
-
-
-def _serves_the_same(entry: ClipEntry, current: ClipEntry | None) -> bool:
-    return current is not None and (entry.checksum, entry.captions) == (current.checksum, current.captions)
-
-
 @dataclass(frozen=True)
 class PartWriter:
-    """Adds parts that supersede all those that the store held when this writer was made."""
+    """Adds parts that supersede all those that the stream held when this writer was made."""
 
     files: Files
-    root: StoreMetadata
+    dataset_id: str | None
+    stream: str
+    settings: FrameSettings
+    group: str
     generation: int
 
     @classmethod
-    def after(cls, store: Store) -> "PartWriter":
-        contents = store.root.contents
-        newest = max([*store.records, *contents.parts, *contents.replaced.values()], default="0").partition("-")[0]
-        return cls(store.files, replace(store.root, contents=Contents()), int(newest) + 1)
+    def after(cls, store: Store, name: str | None = None) -> "PartWriter":
+        stream = store.stream(name)
+        contents = store.stream_metadata[stream.name].contents
+        newest = max([*stream.parts, *contents.parts, *contents.replaced.values()], default="0").partition("-")[0]
+        return cls(store.files, store.metadata.dataset_id, stream.name, stream.settings, stream.group, int(newest) + 1)
 
     def is_as_new(self, entry: ClipEntry) -> bool:
         """Whether this writer, or a later one, computed the entry's rows."""
         return entry.part >= f"{self.generation:06d}"
 
+    def stream_now(self) -> StreamMetadata:
+        """The stream's description, unless another command has removed it or given it other settings."""
+        metadata, streams = read_metadata(self.files)
+        stream = streams.get(self.stream)
+        if metadata and stream and (metadata.dataset_id, stream.parts) == (self.dataset_id, self.group):
+            return stream
+        raise Stopped(f"{self.files.url} was removed, or given other settings or another dataset, by another command")
+
     def write(
-        self,
-        clips: Mapping[str, Computed | ClipEntry | FailedEntry],
-        made_with: dict[str, str] | None = None,
-        dataset_root: str = "",
-    ) -> None:
-        """Publish one part. A `ClipEntry` amends a clip's entry, and leaves its rows where they are."""
+        self, changes: Mapping[str, Change], made_with: dict[str, str] | None = None, dataset_root: str = ""
+    ) -> str:
+        """Publish one part, and return its name."""
         from vqa_pipe.pipeline.store.arrays import encode_part
 
-        settings = self.root.settings
-        assert settings is not None
-        part = f"{self.generation:06d}-{uuid.uuid4().hex[:16]}"
-        record = PartMetadata({}, made_with=made_with or {}, dataset_root=dataset_root)
-        record.chunk_rows = min(settings.frames or _MIDPOINT_CHUNK_ROWS, _MOST_CHUNK_ROWS)
-        blocks = [np.empty((0, settings.width), settings.dtype)]
-        for clip_id, clip in clips.items():
-            if isinstance(clip, Computed):
-                blocks.append(np.ascontiguousarray(clip.features, settings.dtype))
-                start, record.rows = record.rows, record.rows + len(clip.features)
-                slots = msgspec.Raw(msgspec.json.encode(clip.slots))
-                hashes = checksum(blocks[-1], clip.slots), clip.plan, clip.stamp, clip.content
-                clip = ClipEntry(
-                    part, start, record.rows, *hashes, slots, clip.captions, clip.facts, clip.size, clip.track
-                )
-            record.clips[clip_id] = clip
-        metadata, shard = encode_part(np.concatenate(blocks), record.chunk_rows)
-        record.shard_bytes = len(shard)
-        contents = {METADATA: msgspec.json.encode(metadata | {"attributes": record})}
+        name = f"{self.generation:06d}-{uuid.uuid4().hex[:16]}"
+        part = PartMetadata({}, made_with=made_with or {}, dataset_root=dataset_root)
+        part.chunk_rows = min(self.settings.frames or _UNEVEN_CHUNK_ROWS, _MOST_CHUNK_ROWS)
+        blocks = [np.empty((0, self.settings.width), self.settings.dtype)]
+        for clip_id, change in changes.items():
+            if isinstance(change, NewRows):
+                blocks.append(change.features)
+                start, part.rows = part.rows, part.rows + len(change.features)
+                change = replace(change.entry, part=name, start=start, stop=part.rows)
+            part.clips[clip_id] = change
+        metadata, shard = encode_part(np.concatenate(blocks, casting="no"), part.chunk_rows)
+        part.shard_bytes = len(shard)
+        contents = {METADATA: msgspec.json.encode(metadata | {"attributes": part})}
         with writing(self.files):
-            reopen(self.files, self.root)
-            self.files.publish(f"{self.root.parts}/{part}", contents | ({SHARD: shard} if shard else {}))
+            self.stream_now()
+            self.files.publish(f"{self.group}/{name}", contents | ({SHARD: shard} if shard else {}))
+        return name

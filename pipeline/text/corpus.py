@@ -1,6 +1,6 @@
 """All of a dataset's text as tokens and flags."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,37 @@ class Corpus:
             np.concatenate([self.question_sentences.values, self.clip_sentences.values]), minlength=len(self.sentences)
         )
         return np.bincount(self.sentences.values, uses[self.sentences.rows], len(self.vocabulary))
+
+    def question_words(self) -> int:
+        """How many words the questions and options use. They come first in the vocabulary, before the captions' own."""
+        return int(self.sentences.take(self.question_sentences.values).values.max(initial=-1)) + 1
+
+    def without(self, clips: Collection[str]) -> tuple["Corpus", np.ndarray]:
+        """The corpus without these clips and their questions, and the former number of each word that is left."""
+        questions = np.flatnonzero([all(clip not in clips for clip in q.clips) for q in self.questions])
+        own = self.question_sentences.take(questions)
+        captions = self.clip_sentences.take(np.flatnonzero([clip not in clips for clip in self.clips]))
+        used, numbers = _renumbered(np.concatenate([own.values, captions.values]))
+        sentences = self.sentences.take(used)
+        words, word_ids = _renumbered(sentences.values)
+        corpus = Corpus(
+            vocabulary=[self.vocabulary[word] for word in words],
+            word_flags=self.word_flags[words],
+            sentences=Ragged(word_ids, sentences.offsets),
+            questions=[self.questions[number] for number in questions],
+            question_sentences=Ragged(numbers[: len(own.values)], own.offsets),
+            clips={clip: captions_hash for clip, captions_hash in self.clips.items() if clip not in clips},
+            clip_sentences=Ragged(numbers[len(own.values) :], captions.offsets),
+            match_flags=self.match_flags.take(questions),
+        )
+        return corpus, words
+
+
+def _renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values in order of first use, and each value's place among them."""
+    distinct, firsts, places = np.unique(values, return_index=True, return_inverse=True)
+    order = firsts.argsort()
+    return distinct[order], order.argsort()[places].astype(np.int32)
 
 
 def build_corpus(questions: Sequence[Question], captions: Mapping[str, tuple[str, ...]]) -> Corpus:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import InputError, cause
-from vqa_pipe.pipeline.text.subtitles import RawCue, Subtitles, ass_lines, parse_subtitles, tidy
+from vqa_pipe.pipeline.text.subtitles import RawCue, Subtitles, ass_lines, check_cue_count, parse_subtitles, tidy
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -21,8 +21,7 @@ def read_subtitles(text: str, name: str, frame_rate: FrameRate, whole_millisecon
     for title, (start, cue_sign, read) in _FORMATS.items():
         if re.match(start, text[:10_000].lstrip(), re.DOTALL):
             expected = len(re.findall(cue_sign, text, re.MULTILINE))
-            if expected > limits.SLOTS_PER_CLIP:
-                raise InputError(f"{name} has {expected:,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
+            check_cue_count(expected, name)
             try:
                 with warnings.catch_warnings(action="ignore"):  # what is left out is counted below
                     cues = read(text.lstrip(), frame_rate)

@@ -89,10 +89,14 @@ def parse_subtitles(text: str, name: str, whole_milliseconds: bool = False) -> S
     return found
 
 
+def check_cue_count(count: int, name: str) -> None:
+    if count > limits.SLOTS_PER_CLIP:
+        raise InputError(f"{name} has {count:,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
+
+
 def tidy(cues: list[RawCue], name: str) -> Subtitles:
     """Cues of any format as plain words, in order of start, with what is only shown again kept once."""
-    if len(cues) > limits.SLOTS_PER_CLIP:
-        raise InputError(f"{name} has {len(cues):,} cues; the limit is {limits.SLOTS_PER_CLIP:,}")
+    check_cue_count(len(cues), name)
     found, timed, last_lines = Subtitles(), list[Cue](), list[str]()
     for place, start, end, lines in sorted(cues, key=lambda cue: cue.start_seconds):
         too_long = sum(map(len, lines)) > 20 * limits.SENTENCE_CHARACTERS

@@ -32,9 +32,18 @@ _BUFFER_BYTES = 2**20
 _FIRST_FIELD = re.compile(rb"[^ \t]*")
 
 
+def is_a_name(source: str) -> bool:
+    """Whether it names published vectors or none, whatever files there may be of that name."""
+    return source == NONE or source in _GLOVE
+
+
+def source_of(identity: str) -> str:
+    return identity.rpartition(" (")[0] or identity
+
+
 def identify(source: str) -> str:
     """A text that changes when the vectors do, found without reading or fetching them."""
-    if source == NONE or source in _GLOVE:
+    if is_a_name(source):
         return source
     if os.path.exists(source):
         return f"{os.path.abspath(source)} ({stamp([source])})"
@@ -47,7 +56,7 @@ def identify(source: str) -> str:
 
 def at_hand(identity: str) -> str | None:
     """The source that `identify` described, if it is on this machine."""
-    source = identity.rpartition(" (")[0] or identity
+    source = source_of(identity)
     if source in _GLOVE:
         return source if cached_file(_REPOSITORY, _GLOVE[source][0]) else None
     return (

@@ -1,97 +1,99 @@
-"""A model together with all that it takes to use it: what a checkpoint holds."""
+"""A model with its recipe, vocabulary and frame settings, as a checkpoint holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from vqa_pipe.models import mdam, sta
-from vqa_pipe.models.layers import WordVectors
+from vqa_pipe.models.layers import Standardize, WordVectors
+from vqa_pipe.models.spec import Recipe, Shapes
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import FrameSettings, Question
 from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.training.alignment import Alignment
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.batches import load, story_batches
 from vqa_pipe.pipeline.training.dataset import QuestionDataset
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.recipe import MDAMRecipe, Recipe
+from vqa_pipe.pipeline.training.recipe import MODELS, AnyRecipe, inputs_of
 from vqa_pipe.pipeline.training.tasks import Task
 from vqa_pipe.pipeline.training.vocabulary import Vocabulary
 
-VARIANTS = {"mdam": mdam.VARIANTS, "sta": sta.VARIANTS}
 _STANDARDIZE_STORIES = 256
 
 
 class CheckpointMetadata(Versioned, frozen=True, kw_only=True):
     """A checkpoint's description of itself."""
 
-    recipe: Recipe
+    recipe: AnyRecipe
     answers: AnswerSpace
     vocabulary: Vocabulary
     word_vectors: str
-    frames: FrameSettings | None  # None if the store held text alone
-    frames_fingerprint: str
+    frames: FrameSettings | None  # of the first of the recipe's streams; None if the store held text alone
+    joined: tuple[FrameSettings, ...] = ()  # of its other streams
+
+    @property
+    def streams(self) -> dict[str, FrameSettings]:
+        return dict(zip(self.recipe.streams, (self.frames, *self.joined), strict=True)) if self.frames else {}
 
 
-def inputs_of(recipe: Recipe) -> tuple[str, ...]:
-    variants = VARIANTS[recipe.model]
-    if recipe.variant not in variants:
-        raise InputError(f"{recipe.model.upper()} has no variant {recipe.variant!r}: choose from {', '.join(variants)}")
-    return variants[recipe.variant]
-
-
-def check_inputs(store: Store, recipe: Recipe) -> None:
-    """Raise unless the store has what this variant reads."""
+def check_inputs(store: Store, recipe: Recipe, questions: Iterable[Question]) -> None:
+    """Raise unless the store has what this variant reads for these questions."""
     inputs = inputs_of(recipe)
-    if inputs and store.settings.sampling != "midpoints" and "captions" in inputs:
+    if not inputs:
+        return
+    _ = store.selected[0].settings  # a store of text alone has none
+    if "captions" in inputs and not store.text().corpus.clips:
+        others = [name for name, own in MODELS[recipe.model].variants.items() if own == ("frames",)]
         raise InputError(
-            f"{store.url} has no captions, which MDAM {recipe.variant} reads: "
-            "extract with --sampling midpoints, or train with --variant frame-only or --model sta"
+            f"{store.url} has no captions, which {recipe.model.upper()} {recipe.variant} reads: extract it with "
+            f"subtitles, or train {f'--variant {others[0]} or ' if others else ''}a --model that reads frames alone"
         )
+    clips = dict.fromkeys(clip for question in questions for clip in question.clips)
+    Alignment(store, "captions" in inputs).check(clips, "frames" in inputs)
 
 
 class Answerer:
     def __init__(self, metadata: CheckpointMetadata, pretrained: torch.Tensor) -> None:
         self.metadata, self.recipe, self.answers = metadata, metadata.recipe, metadata.answers
+        self.spec, self.inputs = MODELS[self.recipe.model], inputs_of(self.recipe)
         self.words = WordVectors(len(metadata.vocabulary.learned), pretrained)
-        settings = msgspec.structs.asdict(metadata.recipe) | {
-            "features": metadata.frames.width if metadata.frames else 0
-        }
-        self.model: mdam.MDAM | sta.STA
-        if isinstance(metadata.recipe, MDAMRecipe):
-            self.config: mdam.MDAMConfig | sta.STAConfig = msgspec.convert(settings, mdam.MDAMConfig)
-            self.model = mdam.MDAM(self.config, self.words)
-        else:
-            settings |= {"decoder": metadata.answers.kind, "classes": len(metadata.answers.classes)}
-            self.config = msgspec.convert(settings, sta.STAConfig)
-            self.model = sta.STA(self.config, self.words)
+        widths = [settings.width for settings in metadata.streams.values()]
+        shapes = Shapes(sum(widths), self.answers.kind, len(self.answers.classes))
+        self.model = self.spec.build(self.recipe, shapes, self.words)
+        self._standardizers = [module for module in self.model.modules() if isinstance(module, Standardize)]
+        for standardizer in self._standardizers if len(widths) > 1 else ():
+            standardizer.divide(widths)
 
     @classmethod
     def create(cls, store: Store, task: Task, recipe: Recipe) -> "Answerer":
         """An untrained model, whose every choice comes from the training split and the seed."""
         assert task.kind is not None
-        text, training = store.text(), task.labelled("train")
+        store, training = store.select(recipe.streams), task.labelled("train")
+        text, settings = store.text(), [stream.settings for stream in store.selected if stream.metadata]
         metadata = CheckpointMetadata(
             recipe=recipe,
             answers=AnswerSpace.of(task.kind, training),
-            vocabulary=Vocabulary.of(text, training, "captions" in inputs_of(recipe)),
+            vocabulary=Vocabulary.of(store, training, "captions" in inputs_of(recipe)),
             word_vectors=text.word_vectors,
-            frames=store.root.settings,
-            frames_fingerprint=store.fingerprint,
+            frames=next(iter(settings), None),
+            joined=tuple(settings[1:]),
         )
-        vectors = torch.empty(0, recipe.word_width) if text.vectors is None else torch.tensor(text.vectors[text.found])
+        vectors = torch.empty(0, recipe.word_width)
+        if text.vectors is not None:
+            vectors = torch.tensor(text.vectors[text.found][: len(metadata.vocabulary.pretrained)])
         torch.manual_seed(recipe.seed)
         answerer = cls(metadata, vectors)
-        if recipe.standardize and "frames" in answerer.model.inputs:
+        if recipe.standardize and "frames" in answerer.inputs:
             dataset = answerer.dataset(store, training, Hardware.choose("cpu", cache_gb=0))
             stories = list(dict.fromkeys(question.clips for question in training))
             sample = [dataset.story(clips).frames for clips in stories[:: -(-len(stories) // _STANDARDIZE_STORIES)]]
-            answerer.model.standardize.fit(torch.cat([frames for frames in sample if frames is not None]))
+            for standardizer in answerer._standardizers:
+                standardizer.fit(torch.cat([frames for frames in sample if frames is not None]))
         return answerer
 
     @classmethod
@@ -99,7 +101,8 @@ class Answerer:
         metadata, tensors = read_tensors(path, CheckpointMetadata)
         with reading(path):
             with torch.random.fork_rng([]):  # quicker than the meta device, which imports torch's compiler
-                answerer = cls(metadata, tensors[_pretrained_name(metadata)])
+                pretrained = (tensor for name, tensor in tensors.items() if name.endswith(".pretrained"))
+                answerer = cls(metadata, next(pretrained, torch.empty(0, metadata.recipe.word_width)))
             answerer.model.eval().load_state_dict(tensors, assign=True)
         return answerer
 
@@ -108,15 +111,12 @@ class Answerer:
 
     def adopt(self, store: Store, device: str = "auto") -> Hardware:
         """Get ready to answer on a store that may not be the one trained on, or refuse it."""
-        check_inputs(store, self.recipe)
-        if "frames" in self.model.inputs and self.metadata.frames:
-            ours, theirs = _comparable(self.metadata.frames), _comparable(store.settings)
-            if differences := [
-                f"{name} {theirs[name]}, not {ours[name]}" for name in ours if ours[name] != theirs[name]
-            ]:
+        store = store.select(self.recipe.streams)
+        for name, ours in self.metadata.streams.items() if "frames" in self.inputs else ():
+            if differences := _differences(ours, store.stream(name).settings):
                 raise InputError(
                     f"{store.url} was not made as the training store was ({'; '.join(differences[:2])}): "
-                    "extract it with the same settings"
+                    f"extract its stream {name} with the same settings"
                 )
         vocabulary, vectors = self.metadata.vocabulary.extended(self.words.pretrained.cpu().numpy(), store.text())
         self.metadata = msgspec.structs.replace(self.metadata, vocabulary=vocabulary)
@@ -128,7 +128,8 @@ class Answerer:
             store,
             questions,
             vocabulary=self.metadata.vocabulary,
-            inputs=self.model.inputs,
+            streams=self.recipe.streams,
+            inputs=self.inputs,
             story=self.recipe.story,
             story_length=self.recipe.story_length,
             cache_bytes=hardware.cache_bytes,
@@ -152,11 +153,12 @@ class Answerer:
         return torch.cat(parts).cpu().numpy()[np.concatenate(batches).argsort()]
 
 
-def _comparable(settings: FrameSettings) -> dict[str, Any]:
-    """The name of a file of weights, or of a folder of features, says nothing of what is in it."""
-    unnamed = {"backbone": "imported without --features-name"} if settings.is_unnamed_import else {}
-    return msgspec.to_builtins(settings) | {"weights_file": None} | unnamed
-
-
-def _pretrained_name(metadata: CheckpointMetadata) -> str:
-    return "sentences.words.pretrained" if metadata.recipe.model == "mdam" else "words.pretrained"
+def _differences(ours: FrameSettings, theirs: FrameSettings) -> list[str]:
+    ignored = {"weights_file"}  # the name of a file of weights, or of a folder of features, says nothing of its content
+    if ours.is_unnamed_import and theirs.is_unnamed_import:
+        ignored.add("backbone")
+    if ours.is_import and None in (ours.frames, theirs.frames):  # arrays that were imported at their own lengths
+        ignored.add("frames")
+    wanted, found = msgspec.to_builtins(ours), msgspec.to_builtins(theirs)
+    different = (name for name in wanted if wanted[name] != found[name] and name not in ignored)
+    return [f"{name} {found[name]}, not {wanted[name]}" for name in different]

@@ -1,4 +1,4 @@
-"""The three kinds of answer: how each is learned, decided and marked."""
+"""The three kinds of answer: how each is learned, decided and scored."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from msgspec import Struct
 from torch import Tensor
 
+from vqa_pipe.models.spec import AnswerKind
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Question
 
-AnswerKind = Literal["choice", "count", "word"]
+Metric = Literal["accuracy", "mse"]
 Loss = Callable[[Tensor, Tensor], Tensor]
-_TIE = 1e-5  # equal inputs can differ by this share, as a matrix product rounds its rows differently
+_TIE = 1e-5  # equal options can differ by this share, because a matrix product rounds each row differently
 _HIGHEST_COUNT = 10  # TGIF-QA's; a dataset that counts further raises it
 
 
@@ -31,7 +32,7 @@ def best_answers(probabilities: np.ndarray) -> np.ndarray:
 
 
 class AnswerSpace(Struct, frozen=True):
-    """What a model can answer. Its *predictions* are probabilities of options or classes, or an unrounded count."""
+    """What a model can answer. A prediction is the probability of each option or class, or an unrounded count."""
 
     kind: AnswerKind
     classes: tuple[str, ...] = ()
@@ -47,11 +48,11 @@ class AnswerSpace(Struct, frozen=True):
         return cls(kind)
 
     @property
-    def metric(self) -> str:
+    def metric(self) -> Metric:
         return "mse" if self.kind == "count" else "accuracy"
 
     def targets(self, questions: Sequence[Question]) -> np.ndarray:
-        """int64: options, counts or classes; -1 for a word that training never saw, which is thus always missed."""
+        """int64: options, counts or classes; -1 for a word that training never saw, which always counts as wrong."""
         if self.kind != "word":
             return np.array([question.answer for question in questions], np.int64)
         numbers: dict[object, int] = {word: number for number, word in enumerate(self.classes)}
@@ -74,7 +75,7 @@ class AnswerSpace(Struct, frozen=True):
         return decided
 
     def per_question_scores(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Each question's share of the metric: its squared error, or the chance of being right if ties are drawn."""
+        """Each question's squared error, or its chance of being right if a tie is broken at random."""
         if self.kind == "count":
             return (self.counts(predictions) - targets.astype(float)) ** 2
         best = best_answers(predictions)
@@ -90,7 +91,7 @@ class AnswerSpace(Struct, frozen=True):
         return float(self.per_question_scores(predictions, targets).mean()), float(losses.mean())
 
     def cost(self, metric: float) -> float:
-        """The metric, turned so that less is better."""
+        """The metric, with its sign chosen so that less is better."""
         return metric if self.kind == "count" else -metric
 
 

@@ -8,9 +8,9 @@ from itertools import islice
 import numpy as np
 
 from vqa_pipe.models.batch import Batch
+from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.devices import start_thread
 from vqa_pipe.pipeline.core.errors import Stopped, cause
-from vqa_pipe.pipeline.core.interruption import stop_if_unwanted
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate
 
@@ -58,7 +58,7 @@ def load(dataset: QuestionDataset, batches: Sequence[list[int]]) -> Iterator[tup
         waiting = (pool.submit(read, indices) for indices in batches)
         ahead = deque(islice(waiting, _AHEAD))
         while ahead:
-            stop_if_unwanted()
+            task_context().stop_if_unwanted()
             ready = ahead.popleft().result()
             ahead.extend(islice(waiting, 1))
             yield ready

@@ -10,13 +10,16 @@ import torch
 from torch.utils.data import Dataset
 
 from vqa_pipe.models.batch import MATCH_FLAGS, OWN_FLAGS, Batch, Sentences, SequenceLayout
+from vqa_pipe.models.spec import StoryMode
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.text import Tokens
-from vqa_pipe.pipeline.training.recipe import StoryMode
+from vqa_pipe.pipeline.training.alignment import Alignment, samples_at_cues
 from vqa_pipe.pipeline.training.tasks import SPLITS, load_task
 from vqa_pipe.pipeline.training.vocabulary import Vocabulary
+
+_NO_WORDS = Tokens(np.empty(0, np.int32), np.empty((0, OWN_FLAGS + MATCH_FLAGS), np.uint8))
 
 
 class Words(NamedTuple):
@@ -63,7 +66,9 @@ class QuestionDataset(Dataset[Example]):
     Args:
         questions: A split of `task` (which a store of one task need not name), or the questions themselves.
         vocabulary: By default, that of the task's training split.
-        inputs: What to load of a story. Captions exist only under midpoint sampling.
+        streams: Those whose rows are joined into each slot's features. By default, `frames` or the only one.
+        inputs: What to load of a story, from `frames` and `captions`. With captions, the cues set the slots.
+            By default, captions are loaded if the first stream is sampled at their midpoints.
         cache_bytes: Frames are kept on `device` up to this size; the rest are read each time.
     """
 
@@ -74,22 +79,29 @@ class QuestionDataset(Dataset[Example]):
         *,
         task: str | None = None,
         vocabulary: Vocabulary | None = None,
-        inputs: Collection[str] = ("frames", "captions"),
+        streams: Sequence[str] | None = None,
+        inputs: Collection[str] | None = None,
         story: StoryMode = "all",
         story_length: int = 40,
         cache_bytes: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
+        store = store.select(streams) if streams else store
+        if inputs is None:
+            inputs = ("frames", "captions") if samples_at_cues(store) else ("frames",)
         if isinstance(questions, str):
             if questions not in SPLITS:
                 raise InputError(f"there is no split {questions!r}: choose from {', '.join(SPLITS)}")
             questions = load_task(store, task).questions[questions]
         self.store, self.text, self.questions = store, store.text(), list(questions)
         self.frames = "frames" in inputs
-        self.captions = "captions" in inputs and store.settings.sampling == "midpoints"
+        self.captions = "captions" in inputs
+        self.alignment = Alignment(store, by_cues=self.captions)
+        if inputs:
+            self.alignment.check({clip for question in self.questions for clip in question.clips}, self.frames)
         if vocabulary is None:
             training = load_task(store, self.questions[0].task if self.questions else task).questions["train"]
-            vocabulary = Vocabulary.of(self.text, training, self.captions)
+            vocabulary = Vocabulary.of(store, training, self.captions)
         self.vocabulary, self._ids = vocabulary, vocabulary.ids(self.text.vocabulary)
         self.story_mode, self.story_length = story, story_length
         self.device, self._free_bytes = torch.device(device), cache_bytes
@@ -108,8 +120,8 @@ class QuestionDataset(Dataset[Example]):
         return [Example(q, *self._text(index), stories[q.clips]) for index, q in zip(indices, questions, strict=True)]
 
     def spans(self, clips: tuple[str, ...]) -> list[slice]:
-        """Which stored slots of the joined clips make each slot of the story."""
-        return story_spans(sum(map(self.store.slots, clips)), self.story_mode, self.story_length)
+        """Which slots of the joined clips make each slot of the story."""
+        return story_spans(sum(map(self.alignment.slots, clips)), self.story_mode, self.story_length)
 
     def story(self, clips: tuple[str, ...]) -> Story:
         if clips in self._stories:
@@ -118,16 +130,16 @@ class QuestionDataset(Dataset[Example]):
         frames = self._frames(clips, spans) if self.frames else None
         captions = None
         if self.captions:
-            captions = self._captions([tokens for clip in clips for tokens in self.text.captions(clip)], spans)
+            captions = self._captions(clips, [tokens for clip in clips for tokens in self.text.captions(clip)], spans)
         story, size = Story(len(spans), frames, captions), 0 if frames is None else frames.nbytes
-        # Nothing is evicted: under a shuffle, no other choice of stories would be found here more often.
+        # Nothing is evicted, because a shuffled epoch needs every story equally often.
         if size <= self._free_bytes:
             self._free_bytes -= size
             self._stories[clips] = story
         return story
 
     def _frames(self, clips: tuple[str, ...], spans: list[slice]) -> torch.Tensor:
-        parts = [self.store.clip(clip).features for clip in clips]
+        parts = [self.alignment.features(clip) for clip in clips]
         frames = torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
         if len(spans) < len(frames):
             frames = torch.stack([frames[span].mean(0) for span in spans])
@@ -140,17 +152,21 @@ class QuestionDataset(Dataset[Example]):
             question = self.questions[index]
             story = self._words([])
             if self.captions:
-                story = self._captions(self.text.story(question), self.spans(question.clips))
+                story = self._captions(question.clips, self.text.story(question), self.spans(question.clips))
             own = self._never_empty([self.text.question(question)]), self._never_empty(self.text.options(question))
             self._texts[index] = (*own, story.flags[:, OWN_FLAGS:].copy())
         return self._texts[index]
 
     def _words(self, sentences: Sequence[Tokens]) -> Words:
-        ids = np.concatenate([np.empty(0, np.int32), *(tokens.ids for tokens in sentences)])
-        flags = np.concatenate([np.empty((0, OWN_FLAGS + MATCH_FLAGS), np.uint8), *(t.flags for t in sentences)])
+        ids, flags = map(np.concatenate, zip(_NO_WORDS, *sentences, strict=True))
         return Words(self._ids[ids], flags, [len(tokens.ids) for tokens in sentences])
 
-    def _captions(self, captions: list[Tokens], spans: list[slice]) -> Words:
+    def _captions(self, clips: tuple[str, ...], sentences: list[Tokens], spans: list[slice]) -> Words:
+        """`sentences` are the clips' captions. A clip that has no cues gets an empty caption for each of its slots."""
+        captions, start = [], 0
+        for clip in clips:
+            own = sentences[start : (start := start + self.text.caption_count(clip))]
+            captions += own if self.alignment.dialogue(clip) else [_NO_WORDS] * self.alignment.slots(clip)
         words = self._words([tokens for span in spans for tokens in captions[span]])
         return words._replace(lengths=[sum(len(tokens.ids) for tokens in captions[span]) for span in spans])
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from vqa_pipe.pipeline.core.atomic import replacing, write_bytes
 from vqa_pipe.pipeline.core.errors import InputError, cause
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 T = TypeVar("T")
 
 
@@ -51,6 +51,12 @@ def _decode(path: Path, data: bytes | str, kind: type[T]) -> T:
 def read_json(path: Path, kind: type[T]) -> T:
     with reading(path):
         return _decode(path, path.read_bytes(), kind)
+
+
+def read_description(path: Path, kind: type[T]) -> T:
+    """What a checkpoint says of itself, without its tensors."""
+    with reading(path), safe_open(path, "pt") as file:
+        return _decode(path, (file.metadata() or {})["vqa-pipe"], kind)
 
 
 def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:

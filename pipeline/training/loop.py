@@ -1,4 +1,4 @@
-"""The training loop, for both models.
+"""The training loop, for every model.
 
 A run is a function of its seed: each epoch seeds its own order and dropout. So the last checkpoint needs no random
 state, and once it is written, the best checkpoint and the metrics can be made again from it.
@@ -8,7 +8,6 @@ import logging
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,48 +16,29 @@ from msgspec import field
 from torch import Tensor
 
 from vqa_pipe.models.batch import Batch
+from vqa_pipe.models.spec import Phase, Recipe
 from vqa_pipe.pipeline.core.errors import InputError, Stopped
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answerer import Answerer, CheckpointMetadata
-from vqa_pipe.pipeline.training.answers import LOSSES, AnswerKind
+from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import load, shuffled_batches
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.recipe import MDAMRecipe, Recipe
 from vqa_pipe.pipeline.training.runs import Epoch, Run
 from vqa_pipe.pipeline.training.tasks import Task
 
 log = logging.getLogger(__name__)
-_STA_LOSSES = {"choice": "pairwise-hinge", "count": "squared-error", "word": "cross-entropy"}
 _WARM_UP = 0.05  # of a phase
 _CHECK_STEPS = 20  # reading the loss makes the host wait for a GPU
 _REPORT_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Phase:
-    loss: str
-    learning_rate: float
-    epochs: range  # counted from 1
-
-
-class Progress(Versioned, frozen=True, kw_only=True):
+class ResumeState(Versioned, frozen=True, kw_only=True):
     """What the last checkpoint says beside its tensors."""
 
     metadata: CheckpointMetadata = field(name="card")
     history: list[Epoch]
     scaler: dict[str, Any]
-
-
-def phases(recipe: Recipe, kind: AnswerKind) -> list[Phase]:
-    end = recipe.epochs + 1
-    if not isinstance(recipe, MDAMRecipe):
-        return [Phase(_STA_LOSSES[kind], recipe.learning_rate, range(1, end))]
-    switch = end - math.floor(recipe.epochs * recipe.hinge_share)
-    return [
-        Phase("cross-entropy", recipe.learning_rate, range(1, switch)),
-        Phase("categorical-hinge", recipe.hinge_learning_rate, range(switch, end)),
-    ]
 
 
 def rate_factor(schedule: str, done: float) -> float:
@@ -74,7 +54,7 @@ class Trainer:
         self.training = task.labelled("train")
         self.dataset = self.answerer.dataset(store, self.training + task.labelled("val"), hardware)
         self.targets = self.answers.targets(self.dataset.questions)
-        self.phases = phases(recipe, self.answers.kind)
+        self.phases = self.answerer.spec.phases(recipe, self.answers.kind)
         self.optimizer, self.scaler = self._new_optimizer(), hardware.scaler()
         self.history: list[Epoch] = []
 
@@ -169,11 +149,11 @@ class Trainer:
         if len(self.history) < self.recipe.epochs:  # twice the model's size, and of no use once the run is over
             for index, state in self.optimizer.state_dict()["state"].items():
                 tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
-        progress = Progress(metadata=self.answerer.metadata, history=self.history, scaler=self.scaler.state_dict())
+        progress = ResumeState(metadata=self.answerer.metadata, history=self.history, scaler=self.scaler.state_dict())
         write_tensors(run.last, progress, tensors)
 
     def _restore(self, run: Run) -> None:
-        progress, tensors = read_tensors(run.last, Progress)
+        progress, tensors = read_tensors(run.last, ResumeState)
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             group, _, name = key.partition("/")

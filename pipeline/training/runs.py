@@ -7,19 +7,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.atomic import sweep, write_bytes
-from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.context import task_context
+from vqa_pipe.pipeline.core.errors import InputError, cause, flag
 from vqa_pipe.pipeline.core.hashing import content_hash
-from vqa_pipe.pipeline.core.interruption import stop_if_unwanted
 from vqa_pipe.pipeline.core.outputs import check_out
 from vqa_pipe.pipeline.training.files import Versioned, is_checkpoint, read_json, reading, write_json
-from vqa_pipe.pipeline.training.recipe import Recipe, flag
+from vqa_pipe.pipeline.training.recipe import AnyRecipe
 from vqa_pipe.pipeline.training.seen import Seen
 from vqa_pipe.pipeline.training.tasks import SPLITS
 
@@ -31,12 +33,16 @@ Epoch = dict[str, int | float | str | bool]  # a line of metrics.jsonl
 
 
 class RunSettings(Versioned, frozen=True, kw_only=True):
-    recipe: Recipe
+    recipe: AnyRecipe
     dataset: str
     store: str
     store_fingerprint: str  # of its frame settings
     data_fingerprint: str  # of all that training and validation read
     versions: dict[str, str]
+    started: str | None = None  # when its first epoch began, in ISO 8601; format 1 does not have it
+
+    def trains_like(self, other: "RunSettings") -> bool:
+        return replace(self, started=other.started, format_version=other.format_version) == other
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,15 @@ class Run:
             write_bytes(self.events, _events(history))
         write_bytes(self.metrics, msgspec.json.Encoder().encode_lines(history))
 
+    def checkpoint(self) -> Path:
+        """`best`, which must exist."""
+        if not self.best.exists():
+            raise InputError(f"{self.folder} has no checkpoint yet: run its `vqa-pipe train` command again")
+        return self.best
+
+    def best_epoch(self) -> Epoch | None:
+        return next((line for line in reversed(self.history()) if line["best"]), None)
+
     def checksum(self) -> str:
         with reading(self.best):
             return content_hash([str(self.best)])
@@ -87,11 +102,11 @@ class Run:
         """Whether this is a run of these very settings, and its files allow training to go on or to be skipped."""
         with suppress(InputError):
             needed = [self.best] if self.finished() else [self.best, self.last]
-            return self.settings() == settings and all(map(is_checkpoint, needed))
+            return self.settings().trains_like(settings) and all(map(is_checkpoint, needed))
         return False
 
     def _is_ours(self, folder: Path) -> bool:
-        """Another program may have a run.json too. Ours may be damaged, and then its checkpoints tell."""
+        """Another program may write a run.json too. If ours is damaged, the checkpoints show that the run is ours."""
         with suppress(InputError):
             return bool(self.settings())
         return is_checkpoint(self.best) or is_checkpoint(self.last) or holds_only_hidden_files(folder)
@@ -106,7 +121,7 @@ class Run:
             return
         old = self.settings()
         before, now = msgspec.to_builtins(old.recipe), msgspec.to_builtins(settings.recipe)
-        changes = [f"{flag(name)} {before[name]}" for name in before if before[name] != now.get(name)]
+        changes = [f"{flag(name)} {_as_typed(before[name])}" for name in before if before[name] != now.get(name)]
         if changes or old.data_fingerprint != settings.data_fingerprint:
             difference = changes[0] if changes else "other questions, clips or word vectors"
             raise InputError(f"{self.folder} holds a run with {difference}: name another --out, or add --overwrite")
@@ -132,7 +147,10 @@ class Run:
                 for path in (self.last, self.best, self.metrics, self.events, self.folder / SEEN, *predictions):
                     if path.is_file() or path.is_symlink():
                         path.unlink()
-            write_json(self.folder / SETTINGS, settings)
+                started: str | None = datetime.now(UTC).isoformat(timespec="seconds")
+            else:
+                started = self.settings().started
+            write_json(self.folder / SETTINGS, replace(settings, started=started))
             write_bytes(self.folder / SEEN, msgspec.json.encode(seen))
             yield
 
@@ -145,12 +163,16 @@ class Run:
                     raise InputError(f"{self.folder} is being trained by another process: wait for it") from None
             except OSError:
                 return  # some cluster file systems have no locks
-            stop_if_unwanted()
+            task_context().stop_if_unwanted()
             time.sleep(0.1)
 
 
+def _as_typed(value: object) -> object:
+    return ",".join(value) if isinstance(value, tuple | list) else value
+
+
 def holds_only_hidden_files(folder: Path) -> bool:
-    """Such as a lock. Nothing that a run or an ensemble writes would replace one."""
+    """Hidden files, such as a lock, are in no danger: a run or an ensemble writes none of their names."""
     return all(name.startswith(".") for name in os.listdir(folder))
 
 

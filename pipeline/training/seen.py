@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.store.stream import Stream
 from vqa_pipe.pipeline.training.files import Versioned
 from vqa_pipe.pipeline.training.tasks import SPLITS, Task
 
@@ -43,23 +44,31 @@ class Seen(Versioned, frozen=True, kw_only=True):
     contents: dict[str, str | None]  # each clip's hash; None in a store of text alone
     train: list[HashedQuestion]
     val: list[HashedQuestion]
+    # For each stream that was imported without a name, the hashes of its arrays. Format 1 has them in `contents`.
+    arrays: dict[str, dict[str, str | None]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, store: Store, task: Task) -> "Seen":
         train, val = (list(map(HashedQuestion.of, task.labelled(split))) for split in ("train", "val"))
         contents = {clip: store.content(clip) for question in (*train, *val) for clip in question.clips}
-        return cls(dataset_id=store.root.dataset_id, contents=contents, train=train, val=val)
+        arrays: dict[str, dict[str, str | None]] = {
+            stream.name: {clip: stream.entries[clip].content for clip in contents}
+            for stream in store.selected
+            if stream.metadata and stream.settings.is_unnamed_import
+        }
+        return cls(dataset_id=store.metadata.dataset_id, contents=contents, train=train, val=val, arrays=arrays)
 
     def and_validated_on(self, store: Store, questions: Sequence[Question]) -> "Seen":
-        """Also these questions, on which an ensemble's weights were chosen. Their clips go by their hashes."""
+        """The record with these questions added to validation, because an ensemble's weights were chosen on them."""
         video, known = self._matcher(store), {_key(question, self._video) for question in self.val}
         hashed = (question for question in map(HashedQuestion.of, questions) if _key(question, video) not in known)
         return replace(self, val=self.val + [replace(q, clips=tuple(map(video, q.clips))) for q in hashed])
 
-    def has_same_features(self, store: Store) -> bool:
-        """Whether the store shares features with the training store, and differs from it on no clip."""
-        same_names = all(store.content(clip) in (None, content) for clip, content in self.contents.items())
-        return same_names and not set(self.contents.values()).isdisjoint(map(store.content, store.entries))
+    def has_same_features(self, stream: Stream) -> bool:
+        """Whether an imported stream shares arrays with the one trained on, and differs from it on no clip."""
+        ours, theirs = self.arrays.get(stream.name, self.contents), {c: e.content for c, e in stream.entries.items()}
+        same_names = all(theirs.get(clip, content) == content for clip, content in ours.items())
+        return same_names and not set(ours.values()).isdisjoint(theirs.values())
 
     def scorable(self, store: Store, task: Task, split: str) -> Scorable:
         """Leaves out what was in an earlier split (train, then val) when the run was trained, and has moved since.
@@ -86,12 +95,13 @@ class Seen(Versioned, frozen=True, kw_only=True):
         return self.contents.get(clip) or clip
 
     def _matcher(self, store: Store) -> Callable[[str], str]:
-        """From a store's clip to `_video` of the recorded clip that it is.
+        """A function that identifies a clip of the store in the way that `_video` identifies a recorded one.
 
-        That goes by content. It goes by name too, as for a video that was encoded again, unless the dataset is another.
+        Clips are matched by content. In the same dataset they are also matched by name, since a video may have been
+        encoded again.
         """
         hashes = set(self.contents.values())
-        same_dataset = self.dataset_id in (None, store.root.dataset_id)
+        same_dataset = self.dataset_id in (None, store.metadata.dataset_id)
 
         def video(clip: str) -> str:
             content = store.content(clip)
@@ -105,3 +115,9 @@ class Seen(Versioned, frozen=True, kw_only=True):
 
 def _key(question: HashedQuestion, video: Callable[[str], str]) -> tuple[object, ...]:
     return tuple(map(video, question.clips)), question.text, frozenset(question.options)
+
+
+def validation_overlap(store: Store, task: Task) -> int:
+    """How many validation questions are on videos that training has too."""
+    trained = {store.content(clip) or clip for question in task.labelled("train") for clip in question.clips}
+    return sum(any((store.content(clip) or clip) in trained for clip in q.clips) for q in task.labelled("val"))

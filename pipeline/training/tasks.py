@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import xxhash
 
+from vqa_pipe.models.spec import AnswerKind
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
-from vqa_pipe.pipeline.training.answers import AnswerKind, kind_of
+from vqa_pipe.pipeline.training.answers import kind_of
+from vqa_pipe.pipeline.training.vocabulary import words_in_use
 
 SPLITS = ("train", "val", "test")
 
@@ -74,10 +76,18 @@ def _videos(store: Store, clips: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(store.content(clip) or clip for clip in clips)
 
 
-def data_fingerprint(store: Store, task: Task) -> str:
-    """Changes with anything that training or validation reads."""
+def data_fingerprint(store: Store, task: Task, reads_captions: bool) -> str:
+    """It changes with anything that training or validation reads. Runs record it, so the way to compute it is fixed."""
     splits = [[(q.clips, q.text, q.options, q.answer) for q in task.labelled(split)] for split in ("train", "val")]
-    clips = sorted({clip for split in splits for story, *_ in split for clip in story} & store.entries.keys())
-    text = store.text()
-    vectors = None if text.vectors is None else (text.vocabulary, xxhash.xxh3_64_hexdigest(text.vectors.tobytes()))
-    return fingerprint(splits, [(store.entries[c].checksum, store.entries[c].captions) for c in clips], vectors)
+    clips = sorted({clip for split in splits for story, *_ in split for clip in story}.intersection(store.clip_ids))
+    text, words, vectors = store.text(), words_in_use(store, reads_captions), None
+    if text.vectors is not None and words:
+        vectors = text.vocabulary[:words], xxhash.xxh3_64_hexdigest(text.vectors[:words].tobytes())
+    rows: list[object] = []
+    for stream in (stream for stream in store.selected if stream.metadata):
+        for entry in map(stream.entries.__getitem__, clips):
+            if stream.settings.row_per_caption:
+                rows.append((entry.checksum, entry.captions))
+            else:
+                rows.append((entry.checksum, (*entry.captions, *entry.cue_times) if reads_captions else ()))
+    return fingerprint(splits, rows, vectors)

@@ -6,7 +6,15 @@ import numpy as np
 from msgspec import Struct
 
 from vqa_pipe.pipeline.core.records import Question
+from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.text import Text
+from vqa_pipe.pipeline.training.alignment import samples_at_cues
+
+
+def words_in_use(store: Store, captions: bool) -> int:
+    """How many of the store's words a run can meet. Cues that it never reads thus change nothing about it."""
+    text = store.stored_text
+    return len(text.vocabulary) if captions or samples_at_cues(store) else text.corpus.question_words()
 
 
 class Vocabulary(Struct, frozen=True):
@@ -16,8 +24,9 @@ class Vocabulary(Struct, frozen=True):
     pretrained: tuple[str, ...]
 
     @classmethod
-    def of(cls, text: Text, training: Sequence[Question], captions: bool) -> "Vocabulary":
+    def of(cls, store: Store, training: Sequence[Question], captions: bool) -> "Vocabulary":
         """Every word that has a vector, and those others that training will see."""
+        text = store.text()
         sentences = [tokens for question in training for tokens in (text.question(question), *text.options(question))]
         if captions:
             clips = {clip for question in training for clip in question.clips}
@@ -26,7 +35,8 @@ class Vocabulary(Struct, frozen=True):
         for tokens in sentences:
             seen[tokens.ids] = True
         learned = {text.vocabulary[index].lower() for index in np.flatnonzero(seen & ~text.found)}
-        return cls(tuple(sorted(learned)), tuple(text.vocabulary[index] for index in np.flatnonzero(text.found)))
+        pretrained = np.flatnonzero(text.found[: words_in_use(store, captions)])
+        return cls(tuple(sorted(learned)), tuple(text.vocabulary[index] for index in pretrained))
 
     def ids(self, words: Sequence[str]) -> np.ndarray:
         learned = {word: number for number, word in enumerate(self.learned, 1)}

@@ -5,27 +5,45 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import chain, groupby, islice
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.records import FrameSettings
 from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES
+from vqa_pipe.pipeline.encoders.weights import sha256
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
-from vqa_pipe.pipeline.evaluation.evaluate import prediction
-from vqa_pipe.pipeline.evaluation.predictor import Predictor, checked_predictions
+from vqa_pipe.pipeline.evaluation.evaluate import Prediction, prediction
+from vqa_pipe.pipeline.evaluation.predictor import Predictor, finite
 from vqa_pipe.pipeline.extraction.extract import extract
 from vqa_pipe.pipeline.media.names import VIDEO_SUFFIXES, is_animated
+from vqa_pipe.pipeline.report.lines import columns
 from vqa_pipe.pipeline.store.reader import open_store
 from vqa_pipe.pipeline.text import vectors
 from vqa_pipe.pipeline.training.answerer import CheckpointMetadata
+from vqa_pipe.pipeline.training.files import read_description
+from vqa_pipe.pipeline.training.recipe import inputs_of
 
 log = logging.getLogger(__name__)
 _MOMENTS = 3
 PathLike = str | os.PathLike[str]
+
+
+class AttendedMoment(TypedDict):
+    stream: str  # the input that the model attended to, such as `frames` or `captions`
+    frame_index: int
+    seconds: float | None
+    caption: str
+    attention: float
+
+
+class Answer(Prediction):
+    options: list[str]
+    moments: list[AttendedMoment]
 
 
 def ask(
@@ -35,73 +53,99 @@ def ask(
     *,
     options: Sequence[str] = (),
     subtitles: PathLike | None = None,
-    weights: PathLike | None = None,
+    weights: PathLike | Sequence[PathLike] | None = None,
     word_vectors: PathLike | None = None,
     subtitle_language: str | None = None,
     frames_fps: float | None = None,
     device: str = "auto",
-) -> dict[str, Any]:
-    """The answer as `predict` gives it, and the `moments` that the model attended to most."""
+) -> Answer:
+    """Answer a question on a new video as `predict` would, and name the moments that the model attended to most.
+
+    Args:
+        options: Those of a multiple choice.
+        subtitles: By default, those beside or inside the video.
+        weights: The files that the run's streams were made with, if those were not the published weights.
+        word_vectors: The training store's, if they have moved.
+        subtitle_language: Which subtitles to take where the video has several.
+        frames_fps: The rate of a folder of numbered images.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+    """
     predictor, *others = Predictor.below(run)
     if others:
         raise InputError(f"{run} holds {1 + len(others)} runs: name one, such as {predictor.folder}")
-    answerers = predictor.answerers()
-    first = next(answerers)
-    metadata = first.metadata
-    _check(metadata, predictor.folder, question, options, weights)
-    assert metadata.frames is not None
-    with tempfile.TemporaryDirectory(prefix="vqa-pipe-") as folder:
-        root = Path(folder, "video")
-        name = _lay_out(root, Path(video).expanduser().absolute(), subtitles)
-        record = {"video": name, "question": question, "options": list(options), "split": "test"}
-        (root / "questions.jsonl").write_text(json.dumps(record))
-        result = extract(
-            "folder",
-            root=root,
-            out=Path(folder, "store"),
-            **{
-                setting: getattr(metadata.frames, setting)
-                for setting in ("sampling", "frames", "backbone", "precision")
-            },
-            weights=weights,
-            word_vectors=word_vectors or _vectors_at_hand(metadata.word_vectors),
-            subtitle_language=subtitle_language,
-            frames_fps=frames_fps,
-            device=device,
-        )
-        if result.failed:
-            raise InputError(result.failed[0]["reason"].replace(f"{root}/", ""))
-        store, opinions, explanations = open_store(result.store), [], []
-        if metadata.frames.sampling == "midpoints" and not any(store.clip(name).captions):
-            log.warning("%s has no subtitles, so the model sees one frame and no caption: give --subtitles", video)
-        for member, answerer in zip(predictor.runs, chain([first], answerers), strict=True):
-            hardware = answerer.adopt(store, device)
-            opinions.append(checked_predictions(member, answerer, store, store.questions(), hardware)[0])
-            explanations.append(explain(answerer, store, store.questions()[0], hardware))
-    predictions = np.average(opinions, 0, predictor.weights)
-    asked = explanations[0].question
-    answer = prediction(
-        metadata.answers, asked, int(metadata.answers.decide(predictions[None], [asked])[0]), predictions
+    described = {member: read_description(member.checkpoint(), CheckpointMetadata) for member in predictor.runs}
+    streams = {name: settings for member in predictor.runs for name, settings in described[member].streams.items()}
+    metadata = described[predictor.runs[0]]
+    _check(metadata, predictor.folder, question, options)
+    files = _weights_by_stream(
+        streams, predictor.folder, [weights] if isinstance(weights, str | os.PathLike) else weights or ()
     )
-    answer = {key: value for key, value in answer.items() if key not in ("id", "answer")}
-    return answer | {"options": list(options), "moments": _top_moments(explanations[int(np.argmax(predictor.weights))])}
+    with tempfile.TemporaryDirectory(prefix="vqa-pipe-") as folder:
+        root, out = Path(folder, "video"), Path(folder, "store")
+        clip = _lay_out(root, Path(video).expanduser().absolute(), subtitles)
+        record = {"video": clip, "question": question, "options": list(options), "split": "test"}
+        (root / "questions.jsonl").write_text(json.dumps(record))
+        vectors_source = word_vectors or _vectors_at_hand(metadata.word_vectors)
+        for name, settings in streams.items():
+            result = extract(
+                "folder",
+                root=root,
+                out=out,
+                stream=name,
+                **{key: getattr(settings, key) for key in ("sampling", "frames", "fps", "backbone", "precision")},
+                weights=files[name],
+                word_vectors=vectors_source,
+                subtitle_language=subtitle_language,
+                frames_fps=frames_fps,
+                device=device,
+            )
+            if result.failed:
+                raise InputError(result.failed[0]["reason"].replace(f"{root}/", ""))
+        store, explanations = open_store(out), []
+        reads_captions = any("captions" in inputs_of(recipe) for recipe in predictor.recipes)
+        if reads_captions and result.without_cues:
+            raise InputError(result.without_cues[0]["reason"].replace(f"{root}/", ""))
+        at_midpoints = any(settings.row_per_caption for settings in streams.values())
+        if (reads_captions or at_midpoints) and not store.clip(clip, name).cues:
+            seen = "one frame and no caption" if at_midpoints else "no caption"
+            log.warning("%s has no subtitles, so the model sees %s: give --subtitles", video, seen)
+        (asked,) = store.questions()
+        for member, answerer in zip(predictor.runs, predictor.answerers(), strict=True):
+            explanations.append(explain(answerer, store, asked, answerer.adopt(store, device)))
+            finite(explanations[-1].predictions, member)
+    mixed = np.average([each.predictions for each in explanations], 0, predictor.weights)
+    answer = prediction(metadata.answers, asked, int(metadata.answers.decide(mixed[None], [asked])[0]), mixed)
+    return {
+        **answer,
+        "options": list(options),
+        "moments": _top_moments(explanations[int(np.argmax(predictor.weights))]),
+    }
 
 
-def _check(
-    metadata: CheckpointMetadata, run: Path, question: str, options: Sequence[str], weights: PathLike | None
-) -> None:
-    if metadata.frames is None or metadata.frames.preprocess is None:
-        raise InputError(f"{run} was not trained on frames that vqa-pipe extracted, so it cannot read a new video")
-    if metadata.frames.weights_file and not weights:
-        raise InputError(
-            f"{run} was trained on features made with --weights {metadata.frames.weights_file}: give that file"
-        )
+def _check(metadata: CheckpointMetadata, run: Path, question: str, options: Sequence[str]) -> None:
     if not all(text.strip() for text in (question, *options)):
         raise InputError("the question and its options must not be empty")
     if metadata.answers.kind == "choice" and len(options) < 2:
         raise InputError(f"{run} answers multiple choice: give --option two or more times")
     if metadata.answers.kind != "choice" and options:
         raise InputError(f"{run} answers with a {metadata.answers.kind}, and takes no --option")
+
+
+def _weights_by_stream(
+    streams: dict[str, FrameSettings], run: Path, given: Sequence[PathLike]
+) -> dict[str, Path | None]:
+    """Each file is matched to its stream by its hash. None stands for the published weights."""
+    if not streams or any(settings.is_import for settings in streams.values()):
+        raise InputError(f"{run} was not trained on frames that vqa-pipe extracted, so it cannot read a new video")
+    files = {sha256(path): path for path in map(Path, given)}
+    for settings in streams.values():
+        if settings.weights_file and settings.weights_sha256 not in files:
+            raise InputError(
+                f"{run} was trained on features made with --weights {settings.weights_file}: give that file"
+            )
+    for other in files.keys() - {settings.weights_sha256 for settings in streams.values()}:
+        raise InputError(f"{run} was not trained on features made with --weights {files[other]}")
+    return {name: files.get(settings.weights_sha256) for name, settings in streams.items()}
 
 
 def _lay_out(root: Path, video: Path, subtitles: PathLike | None) -> str:
@@ -131,15 +175,33 @@ def _vectors_at_hand(description: str) -> str:
     return source or vectors.NONE
 
 
-def _top_moments(explanation: Explanation) -> list[dict[str, Any]]:
-    """By each stream's attention. A frame that fills several slots counts once, with their sum."""
+def _top_moments(explanation: Explanation) -> list[AttendedMoment]:
+    """Those with the most attention on each input. A frame that fills several slots counts once, with their sum."""
     shares: defaultdict[tuple[str, int, float | None, str], float] = defaultdict(float)
     for moment in explanation.moments:
         for stream, weight in moment.weights.items():
             shares[stream, moment.frame_index, moment.seconds, moment.caption] += weight
     ranked = sorted(shares, key=lambda key: (key[0], -shares[key]))
     return [
-        dict(zip(("stream", "frame_index", "seconds", "caption"), key, strict=True)) | {"attention": shares[key]}
+        AttendedMoment(stream=key[0], frame_index=key[1], seconds=key[2], caption=key[3], attention=shares[key])
         for _, keys in groupby(ranked, lambda key: key[0])
         for key in islice(keys, _MOMENTS)
     ]
+
+
+def answer_lines(result: Answer) -> Iterator[str]:
+    sure = f" ({result['probability']:.0%})" if "probability" in result else ""
+    yield f"answer: {result.get('text', result['prediction'])}{sure}"
+    shares = zip(result.get("probabilities", ()), result["options"], strict=True)
+    yield from (f"  {share:4.0%}  {option}" for share, option in shares)
+    rows = [
+        (
+            f"  {moment['stream']}",
+            f"{moment['attention']:4.0%}",
+            f"frame {moment['frame_index']}",
+            "" if moment["seconds"] is None else f"{moment['seconds']:.2f} s",
+            moment["caption"],
+        )
+        for moment in result["moments"]
+    ]
+    yield from ("attended to:", *columns(rows)) if rows else ()

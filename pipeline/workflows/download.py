@@ -4,32 +4,42 @@ import filecmp
 import os
 import shutil
 from pathlib import Path
+from typing import TypedDict
 
 from vqa_pipe.pipeline.core.outputs import check_out, has_receipt, receipted
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.encoders.weights import RESNET152, find_weights
+from vqa_pipe.pipeline.encoders.encoder import DEFAULT_BACKBONE, find_weights
 from vqa_pipe.pipeline.text import vectors
+
+
+class Download(TypedDict):
+    weights: str
+    word_vectors: str | None
 
 
 def download(
     dataset: str | os.PathLike[str],
     *,
-    backbone: str = RESNET152,
+    backbone: str = DEFAULT_BACKBONE,
     word_vectors: str | None = None,
     out: str | os.PathLike[str] | None = None,
-) -> dict[str, str | None]:
-    """The paths of the weights and of the word vectors, if any: in the libraries' caches, or copied to `out`."""
+) -> Download:
+    """Put a backbone's weights and a dataset's word vectors in their libraries' caches, and return their paths.
+
+    Args:
+        word_vectors: By default, the dataset's.
+        out: A folder to copy the files to as well, to give as `weights` and `word_vectors` elsewhere.
+    """
     source = load_manifest(os.fspath(dataset), word_vectors=word_vectors).word_vectors
     vectors.identify(source)
-    weights = find_weights(backbone, None)
-    paths = {"weights": str(weights), "word_vectors": vectors.fetch(source)}
+    weights, archive = str(find_weights(backbone)), vectors.fetch(source)
     if out is None:
-        return paths
-    names = {"weights": backbone + weights.suffix, "word_vectors": os.path.basename(paths["word_vectors"] or "")}
-    copies = {key: Path(out, names[key]) for key, path in paths.items() if path}
+        return Download(weights=weights, word_vectors=archive)
+    copies = {weights: Path(out, backbone + Path(weights).suffix)}
+    copies |= {archive: Path(out, os.path.basename(archive))} if archive else {}
     for copy in copies.values():
-        check_out(copy, lambda file: has_receipt(file) or any(filecmp.cmp(file, p) for p in paths.values() if p))
-    for key, copy in copies.items():
+        check_out(copy, lambda file: has_receipt(file) or any(filecmp.cmp(file, original) for original in copies))
+    for original, copy in copies.items():
         with receipted(copy) as partial:
-            shutil.copyfile(str(paths[key]), partial)
-    return paths | {key: str(copy) for key, copy in copies.items()}
+            shutil.copyfile(original, partial)
+    return Download(weights=str(copies[weights]), word_vectors=str(copies[archive]) if archive else None)

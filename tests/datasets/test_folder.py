@@ -62,10 +62,10 @@ def test_subtitles_beside_a_video(tmp_path):
         ("C.EN.SRT",),
         ("",),
     ]
-    assert "--subtitle-language" in clips["d.mp4"].problem
+    assert "--subtitle-language" in clips["d.mp4"].subtitle_problem
     clips = {clip.id: clip for clip in read(tmp_path, sampling="midpoints", subtitle_language="swe").clips}
     assert clips["d.mp4"].captions == ("d.sv.vtt",)
-    assert "no subtitles in --subtitle-language swe" in clips["c.mp4"].problem
+    assert "no subtitles in --subtitle-language swe" in clips["c.mp4"].subtitle_problem
 
 
 HEADER = ["video", "question", "answer", "a0", "a1", "a2", "split"]
@@ -249,7 +249,7 @@ def test_whatever_looks_like_an_input_is_read_or_named(tmp_path):
     found = read(tmp_path, sampling="midpoints").passed_over
     assert found.keys() == unread.keys()
     assert all(reason in found[file] for file, reason in unread.items()), found
-    assert "--sampling midpoints" in read(tmp_path).passed_over["a.srt"]
+    assert read(tmp_path).passed_over == read(tmp_path, sampling="midpoints").passed_over
 
 
 def test_the_summary_names_a_few_and_json_lists_all(tmp_path):

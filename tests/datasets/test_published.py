@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.media import make_video
 from tests.layouts import EPISODE, FILM_CLIPS, make_movieqa, make_pororoqa, make_tgif_qa
+from tests.media import fetch_one
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.media.fetch import fetch_frames
 
 
 def read(name, root):
@@ -17,7 +17,7 @@ def read(name, root):
 
 
 def slots(root, clip, steps=None):
-    return fetch_frames(str(root), clip, steps, lambda image: None)[0]
+    return fetch_one(str(root), clip, steps, lambda image: None)[0]
 
 
 def test_pororoqa_scenes(tmp_path):
@@ -82,7 +82,7 @@ def test_movieqa_milliseconds_and_a_short_table(tmp_path):
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:130]))
     first, second = read("movieqa", tmp_path).clips
     assert (first.captions, slots(tmp_path, first).frame_indices) == (("café",), (5,))
-    assert "ends at frame 129" in second.problem
+    assert "ends at frame 129" in second.subtitle_problem
 
 
 def test_tgif_qa_tasks_share_gifs(tmp_path):

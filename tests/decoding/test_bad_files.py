@@ -7,14 +7,14 @@ import struct
 import pytest
 
 from benchmarks.media import make_gif, make_video, run_ffmpeg
+from tests.media import fetch_one
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import ClipError
 from vqa_pipe.pipeline.core.records import Clip
-from vqa_pipe.pipeline.media.fetch import fetch_frames
 
 
 def fetch(path, steps=4):
-    return fetch_frames(str(path.parent), Clip("clip", (path.name,)), steps, lambda image: None)[0]
+    return fetch_one(str(path.parent), Clip("clip", (path.name,)), steps, lambda image: None)[0]
 
 
 @pytest.mark.parametrize("content, cause", [(b"", "empty"), (b"<html>404</html>", "not a video"), (None, "missing")])
@@ -76,7 +76,7 @@ def test_threads_notice_the_same_damage_as_one(tmp_path):
 
     def outcome(threads):
         try:
-            return fetch_frames(str(tmp_path), Clip("a", ("a.mp4",)), 5, lambda image: None, threads=threads)
+            return fetch_one(str(tmp_path), Clip("a", ("a.mp4",)), 5, lambda image: None, threads=threads)
         except ClipError as error:
             return str(error)
 

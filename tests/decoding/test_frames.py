@@ -7,10 +7,9 @@ import pytest
 from PIL import Image
 
 from benchmarks.media import make_gif, make_video, run_ffmpeg
-from tests.media import midpoint_indices, reference_frames, reference_times, uniform_indices
+from tests.media import fetch_one, midpoint_indices, reference_frames, reference_times, uniform_indices
 from vqa_pipe.pipeline.core.errors import ClipError
 from vqa_pipe.pipeline.core.records import Clip, Cue
-from vqa_pipe.pipeline.media.fetch import fetch_frames
 from vqa_pipe.pipeline.media.pyav import PyAVVideo
 
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 8 -bf 3"
@@ -47,7 +46,7 @@ KINDS = {
 
 def fetch(path, steps=None, cues=(), decoder="pyav", **clip):
     clip = Clip("clip", (path.name,), tuple(Cue(*cue) for cue in cues), **clip)
-    return fetch_frames(str(path.parent), clip, steps, np.array, decoder)
+    return fetch_one(str(path.parent), clip, steps, np.array, decoder)
 
 
 def random_cues(seed, last_time, count=6):

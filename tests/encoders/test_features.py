@@ -1,6 +1,8 @@
 """Features against the libraries' plain fp32 path with PIL preprocessing."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -16,15 +18,16 @@ from tests.media import reference_frames
 from tests.reference import timm_features
 from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.core.records import Preprocess
-from vqa_pipe.pipeline.encoders import embedder as embedding
+from vqa_pipe.pipeline.encoders import lanes as lanes_module
 from vqa_pipe.pipeline.encoders import precision as arithmetic
-from vqa_pipe.pipeline.encoders.backbone import Backbone, load_backbone
 from vqa_pipe.pipeline.encoders.embedder import Embedder
+from vqa_pipe.pipeline.encoders.encoder import Backbone, find_weights, load_backbone
+from vqa_pipe.pipeline.encoders.families.resnet152 import URL as RESNET152_URL
+from vqa_pipe.pipeline.encoders.lanes import Lanes
 from vqa_pipe.pipeline.encoders.precision import FP32, PrecisionMode, fallback_modes
 from vqa_pipe.pipeline.encoders.resnet import onednn
-from vqa_pipe.pipeline.encoders.resnet.folded import PortableConv
+from vqa_pipe.pipeline.encoders.resnet.folding import PortableConv
 from vqa_pipe.pipeline.encoders.resnet.winograd import WinogradConv
-from vqa_pipe.pipeline.encoders.weights import RESNET152_URL, find_weights
 from vqa_pipe.pipeline.media.crop import crop
 
 RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
@@ -44,8 +47,8 @@ def extracted(root, **options):
 
 def small_resnet18():
     """Real weights on pictures of 64 pixels."""
-    real = load_backbone(RESNET18, find_weights(RESNET18, None))
-    return Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std), 512)
+    real = load_backbone(RESNET18, find_weights(RESNET18))
+    return Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std))
 
 
 def check_real_weights(root, device):
@@ -136,10 +139,10 @@ def test_int8_that_falls_short_is_dropped_on_every_lane(monkeypatch):
     monkeypatch.setattr(arithmetic, "CHECK_INT8_COSINE", 1.0)
     backbone = small_resnet18()
     crops = list(np.random.default_rng(0).integers(0, 256, (48, 64, 64, 3), np.uint8))
-    embedder = Embedder(backbone, CPU, [PrecisionMode(torch.int8, 1), PrecisionMode(torch.int8, 4), FP32], cores=6)
+    embedder = Embedder(backbone, [PrecisionMode(torch.int8, 1), PrecisionMode(torch.int8, 4), FP32], Lanes(CPU, 6))
     jobs = [embedder.submit(crops[start : start + 4]) for start in range(0, 48, 4)]
     features = np.concatenate([job.result() for job in jobs])
-    embedder.close()
+    embedder.lanes.close()
     np.testing.assert_array_equal(features, embed(backbone, [FP32], crops)[0])
     assert embedder.used == {"fp32"}
 
@@ -147,16 +150,36 @@ def test_int8_that_falls_short_is_dropped_on_every_lane(monkeypatch):
 def test_a_large_node_gives_the_same_features_in_larger_batches():
     backbone = small_resnet18()
     crops = list(np.random.default_rng(0).integers(0, 256, (20, 64, 64, 3), np.uint8))
-    for arithmetics in ([FP32], fallback_modes(backbone, CPU, "int8")):
-        (one, small), (many, large) = (embed(backbone, arithmetics, crops, cores=cores) for cores in (1, 64))
+    for modes in ([FP32], fallback_modes(backbone, CPU, "int8")):
+        (one, small), (many, large) = (embed(backbone, modes, crops, cores=cores) for cores in (1, 64))
         assert small.batch_size < large.batch_size
-        assert cosines(many, one).min() > (0.99999 if arithmetics == [FP32] else 0.99)
+        assert cosines(many, one).min() > (0.99999 if modes == [FP32] else 0.99)
 
 
-def test_int8_leaves_other_backbones_as_auto_does():
-    backbone = Backbone(torch.nn.Flatten(), PLAIN, 192)
-    fastest = [PrecisionMode(torch.bfloat16)] if onednn.has_bf16() else []
-    assert fallback_modes(backbone, CPU, "int8") == [*fastest, FP32]
+def test_int8_leaves_other_backbones_as_auto_does(tmp_path, caplog):
+    torch.manual_seed(0)
+    torch.save(timm.create_model("test_vit.r160_in1k").state_dict(), tmp_path / "w.pth")
+    make_gif(tmp_path / "v/a.gif")
+    options = {"backbone": "test_vit.r160_in1k", "weights": tmp_path / "w.pth", "frames": 3, "device": "cpu"}
+    as_int8, as_auto = (extracted(tmp_path / "v", precision=name, **options)[0] for name in ("int8", "auto"))
+    np.testing.assert_array_equal(as_int8, as_auto)
+    assert "int8 is for plain ResNets" in caplog.text
+
+
+def test_two_backbones_share_lanes_and_leave_the_threads_of_torch_alone():
+    def threads_of_a_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.get_num_threads).result()
+
+    before, backbone = (torch.get_num_threads(), threads_of_a_new_thread()), small_resnet18()
+    crops = list(np.random.default_rng(0).integers(0, 256, (6, 64, 64, 3), np.uint8))
+    with closing(Lanes(CPU, 2)) as lanes:
+        first, second = (Embedder(each, [FP32], lanes) for each in (backbone, Backbone(torch.nn.Flatten(), PLAIN)))
+        wide, flat = first.submit(crops), second.submit([crop[:8, :8] for crop in crops])
+        assert (wide.result().shape, flat.result().shape) == ((6, 512), (6, 192))
+        assert (torch.get_num_threads(), threads_of_a_new_thread()) == before
+        assert lanes.submit(torch.get_num_threads).result() == 1
+    np.testing.assert_array_equal(wide.result(), embed(backbone, [FP32], crops)[0])
 
 
 def test_a_transformer_backbone(tmp_path):
@@ -193,16 +216,14 @@ def test_each_kind_of_convolution_equals_the_plain_one(side):
         torch.testing.assert_close(fast(x, residual=residual.clone()), (conv(x) + residual).relu(), atol=5e-5, rtol=0)
 
 
-def embed(backbone, arithmetics, crops, device=CPU, cores=1):
-    embedder = Embedder(backbone, device, arithmetics, cores)
-    try:
+def embed(backbone, modes, crops, device=CPU, cores=1):
+    with closing(Lanes(device, cores)) as lanes:
+        embedder = Embedder(backbone, modes, lanes)
         return embedder.submit(crops).result(), embedder
-    finally:
-        embedder.close()
 
 
 def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(embedding, "_CPU_BATCH", 1)  # bf16 is slow where the processor lacks it
+    monkeypatch.setattr(lanes_module, "_CPU_BATCH", 1)  # bf16 is slow where the processor lacks it
     backbone = small_resnet18()
     crops = reference_frames(make_video(tmp_path / "a.mp4", size="64x64"), [0, 9])
     exact, _ = embed(backbone, [FP32], crops)
@@ -216,20 +237,20 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not onednn.has_bf16(), reason="the processor has no bf16")
-def test_bf16_is_the_default_where_the_processor_has_it():
-    assert fallback_modes(load_backbone(RESNET18, find_weights(RESNET18, None)), CPU, "auto")[0] == PrecisionMode(
-        torch.bfloat16, 4
-    )
+def test_bf16_is_the_default_where_the_processor_has_it(tmp_path):
+    make_video(tmp_path / "v/a.mp4", size="320x180")
+    result = extract("folder", root=tmp_path / "v", out=tmp_path / "s", backbone=RESNET18, frames=2, device="cpu")
+    assert result.ran_on == ["cpu, bf16 after 4 blocks in fp32"]
 
 
 def test_overflow_after_the_first_frames_moves_to_fp32():
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2, bias=False)).requires_grad_(False)
     network[1].weight.fill_(1000)
-    embedder = Embedder(Backbone(network, PLAIN, 2), CPU, [PrecisionMode(torch.float16), FP32], cores=1)
+    embedder = Embedder(Backbone(network, PLAIN), [PrecisionMode(torch.float16), FP32], Lanes(CPU, 1))
     embedder.submit([np.full((8, 8, 3), 130, np.uint8)] * 8).result()
     assert embedder.used == {"fp16"}
     np.testing.assert_allclose(embedder.submit([np.full((8, 8, 3), 255, np.uint8)]).result(), [[192000] * 2])
-    embedder.close()
+    embedder.lanes.close()
 
 
 class NeedsFp32(torch.nn.Module):
@@ -238,7 +259,7 @@ class NeedsFp32(torch.nn.Module):
 
 
 def test_arithmetic_that_the_network_cannot_run_in_is_dropped():
-    backbone, white = Backbone(NeedsFp32(), PLAIN, 3), np.full((8, 8, 3), 255, np.uint8)
+    backbone, white = Backbone(NeedsFp32(), PLAIN), np.full((8, 8, 3), 255, np.uint8)
     features, embedder = embed(backbone, [PrecisionMode(torch.bfloat16), FP32], [white])
     assert (features.tolist(), embedder.used) == ([[1, 1, 1]], {"fp32"})
 
@@ -252,7 +273,7 @@ class NeedsSmallBatches(torch.nn.Module):
 
 def test_the_batch_shrinks_when_memory_runs_out():
     crops = [np.full((8, 8, 3), level, np.uint8) for level in (0, 255, 0, 255)]
-    features, embedder = embed(Backbone(NeedsSmallBatches(), PLAIN, 3), [FP32], crops)
+    features, embedder = embed(Backbone(NeedsSmallBatches(), PLAIN), [FP32], crops)
     assert embedder.batch_size == 1
     np.testing.assert_allclose(features[:, 0], [-1, 1, -1, 1])
 

@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from dask_jobqueue.sge import SGEJob
 from distributed import Client
 
@@ -23,10 +24,11 @@ from tests.reference import assert_same_stores, run
 from tests.training.test_runs import command as train_command
 from tests.training.worlds import TINY, world_store
 from vqa_pipe.pipeline import InputError, Stopped, extract, open_store, train, verify
-from vqa_pipe.pipeline.core.records import Clip
-from vqa_pipe.pipeline.executors import cluster_executor
+from vqa_pipe.pipeline.executors.backlog import Backlog
+from vqa_pipe.pipeline.executors.executor import Work
 from vqa_pipe.pipeline.executors.launch import read_batch_config
-from vqa_pipe.pipeline.extraction.runner import Backlog
+from vqa_pipe.pipeline.executors.place import Place
+from vqa_pipe.pipeline.training.planner import Planner
 from vqa_pipe.pipeline.training.runs import Run
 
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
@@ -117,16 +119,21 @@ def test_a_worker_that_cannot_see_the_data_is_named_first(tmp_path, cluster, opt
         os.close(root)
 
 
-def test_calls_go_to_each_worker_one_at_a_time(cluster):
-    def nap():
+def run_each(cluster, function, items):
+    work = Work(items, lambda taken: lambda _: function(*taken), name=str)
+    with closing(Place(client=cluster.client).executor()) as executor:
+        return [ended.result for ended in executor.run(work)]
+
+
+def test_items_without_a_cost_go_to_each_worker_one_at_a_time(cluster):
+    def nap(divisor):
         started = time.time()
-        time.sleep(0.3)
+        time.sleep(0.3 / divisor)
         return os.getpid(), started, time.time()
 
-    with cluster_executor(client=cluster.client) as executor:
-        spans = sorted(future.result() for future in [executor.submit(nap) for _ in range(6)])
-        with pytest.raises(ZeroDivisionError):
-            executor.submit(divmod, 1, 0).result()
+    results = run_each(cluster, nap, [1, 0, 1, 1, 1, 1, 1])
+    spans = sorted(result for result in results if not isinstance(result, ZeroDivisionError))
+    assert (len(results), len(spans)) == (7, 6)
     assert len({pid for pid, _, _ in spans}) == 2
     assert all(one[0] != other[0] or one[2] <= other[1] for one, other in pairwise(spans))
 
@@ -175,16 +182,30 @@ def test_several_devices_get_private_workers_that_end_with_the_command(tmp_path,
 
 @pytest.mark.gpu
 def test_every_gpu_is_used_with_no_flag(tmp_path, options, unbroken):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     status, result, _ = run("extract", **options, out=tmp_path)
-    assert status == 0 and not any("cpu" in place for place in result["ran_on"])
+    places = {place.partition(",")[0] for place in result["ran_on"]}
+    assert (status, len(places)) == (0, torch.cuda.device_count())
+    assert "cpu" not in places
     assert_same_stores(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("device", "tasks", "expected"),
+    [("auto", 9, (["cuda:0", "cuda:1", "cuda:2"], "cuda")), ("auto", 2, (["cuda:0", "cuda:1"], "cuda"))],
+)
+def test_each_gpu_gets_a_worker_if_there_are_tasks_for_it(monkeypatch, device, tasks, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    place = Place().for_tasks(device, tasks)
+    assert (place.devices, place.task_device, place.is_here) == (*expected, False)
+
+
 def test_tasks_are_few_and_shrink_toward_the_end():
-    clips = [Clip(str(number), ()) for number in range(72_000)]
-    backlog = Backlog(clips, {clip.id: 36.0 for clip in clips})
+    backlog = Backlog([36.0] * 72_000)
     tasks = list(iter(lambda: backlog.take(20_000, workers=300), []))
-    assert [clip for task in tasks for clip in task] == clips
+    assert [number for task in tasks for number in task] == list(range(72_000))
     assert len(tasks) <= 2000
     assert len(tasks[0]) > 3 * len(tasks[-1])
 
@@ -201,16 +222,23 @@ def test_a_batch_config_retires_workers_early_and_cannot_drop_tls(tmp_path):
             read_batch_config(tmp_path / "c.toml")
 
 
-def test_a_run_has_all_of_its_workers_threads(cluster):
-    def threads():
+def test_a_run_has_all_of_its_workers_threads(cluster, tmp_path):
+    store = world_store(tmp_path / "s", 10)
+    planner = Planner(store, None, "sta", "choice", "default", {"epochs": 1, "width": 8})
+    job = planner.job(tmp_path / "runs", planner.tasks[0], {}, False, None)
+
+    def threads_while_training(number):
+        import dataclasses
+
         import torch
         from distributed import get_worker
 
-        time.sleep(0.3)
-        return get_worker().state.nthreads, torch.get_num_threads()
+        seen = set()
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(torch.get_num_threads())):
+            dataclasses.replace(job, folder=job.folder / str(number), device="cpu")()
+        return get_worker().state.nthreads, *seen
 
-    with cluster_executor(client=cluster.client) as executor:
-        assert {future.result() for future in [executor.submit(threads) for _ in range(12)]} == {(1, 1), (2, 2)}
+    assert set(run_each(cluster, threads_while_training, list(range(6)))) == {(1, 1), (2, 2)}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -66,7 +66,7 @@ def test_a_repeated_picture_is_computed_once(job):
 
 
 def test_a_flood_of_repeated_pictures_still_makes_small_parts(job, monkeypatch):
-    monkeypatch.setattr("vqa_pipe.pipeline.extraction.task.PART_BYTES", 50_000)
+    monkeypatch.setattr("vqa_pipe.pipeline.extraction.parts.PART_BYTES", 50_000)
     for number in range(60):
         shutil.copy(job.root / "a.gif", job.root / f"copy{number}.gif")
     assert job(sampling="uniform").extracted == 63
@@ -112,7 +112,7 @@ def test_word_vectors_redo_no_frame(job, tmp_path):
     job()
     (tmp_path / "v.txt").write_text("ball 1 2\nthe 3 4\n")
     result = job(word_vectors=tmp_path / "v.txt")
-    assert {stage["stage"] for stage in result.stages if stage["work_left"]} == {"scan", "vectors"}
+    assert {stage["stage"] for stage in result.stages if stage["work_left"]} == {"scan", "vectors", "write text"}
     text = open_store(job.out).text()
     assert text.vectors[text.vocabulary.index("The")].tolist() == [3, 4]
     assert result.text["coverage"]["words"] == 2 / len(text.vocabulary) == text.found.mean()
@@ -306,7 +306,9 @@ def test_decord_shares_a_store_with_the_default_decoder(tmp_path, tiny):
         ({"frames": 5}, "--sampling uniform"),
         ({"stages": "frame"}, "--stages"),
         ({"shard": "2/2"}, "--shard"),
-        ({"colour": "red"}, "colour"),
+        ({"stream": "../up"}, "--stream"),
+        ({"fps": 1}, "--fps"),
+        ({"sampling": "rate"}, "needs --fps"),
         ({"subtitle_encoding": "klingon"}, "klingon"),
         ({"word_vectors": "absent.txt"}, "--word-vectors"),
         ({"root": "absent"}, "--root"),

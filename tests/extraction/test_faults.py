@@ -15,7 +15,7 @@ from benchmarks.media import make_gif
 from tests.processes import HURRIED, assert_gone, start_and_wait_for_a_part
 from tests.reference import assert_same_stores, run
 from vqa_pipe.pipeline import extract, open_store, verify
-from vqa_pipe.pipeline.core.records import Clip, Preprocess
+from vqa_pipe.pipeline.core.records import Clip, Preprocess, SamplingRule
 from vqa_pipe.pipeline.media import pool
 from vqa_pipe.pipeline.media.worker import DecodeRequest
 
@@ -71,7 +71,7 @@ def test_four_shards_at_once_complete_the_store(tmp_path, options, unbroken):
     ]
     assert [shard.wait() for shard in shards] == [0] * 4
     assert_same_stores(tmp_path, unbroken)
-    assert sum(len(record.clips) for record in open_store(tmp_path).records.values()) == 120
+    assert sum(len(record.clips) for record in open_store(tmp_path).stream().parts.values()) == 120
 
 
 @pytest.mark.parametrize("number, reason", [(signal.SIGSEGV, "crashed"), (signal.SIGSTOP, "hung")])
@@ -80,9 +80,8 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_clip(tmp_path, monkeypatch, n
     make_gif(tmp_path / "long.gif", 200)
     make_gif(tmp_path / "next.gif")
     preprocess, decoders = Preprocess(8, 8, "bilinear", (), ()), pool.DecoderPool(1, 8)
-    jobs = [
-        DecodeRequest(str(tmp_path), Clip(name, (name,)), 200, preprocess, "pyav") for name in ("long.gif", "next.gif")
-    ]
+    streams = {"frames": (SamplingRule(200), preprocess)}
+    jobs = [DecodeRequest(str(tmp_path), Clip(name, (name,)), streams, "pyav") for name in ("long.gif", "next.gif")]
     before, struck, results = set(psutil.Process().children()), threading.Event(), {}
     for event in decoders.decode(jobs):
         if isinstance(event, pool.Pictures) and not struck.is_set():
@@ -90,7 +89,7 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_clip(tmp_path, monkeypatch, n
             decoder.send_signal(number)
             struck.set()
         elif isinstance(event, pool.Finished):
-            results[event.job.clip.id] = event.result
+            results[event.clip_id] = event.results["frames"]
     decoders.close()
     assert results["long.gif"].startswith(f"long.gif: its decoder {reason}")
     assert len(results["next.gif"].digests) == 200

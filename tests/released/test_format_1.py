@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,25 @@ import torch
 import torchvision
 
 from benchmarks.backbones import seeded
+from benchmarks.harness import COMMAND
+from benchmarks.released import released_environment
 from tests.layouts import make_pororoqa
 from tests.reference import read_with_zarr, snapshot
-from vqa_pipe.pipeline import InputError, ask, ensemble, evaluate, extract, open_store, predict, train, verify
-from vqa_pipe.pipeline.encoders.weights import RESNET152_URL
+from vqa_pipe.pipeline import (
+    InputError,
+    ask,
+    compact,
+    ensemble,
+    evaluate,
+    extract,
+    info,
+    open_store,
+    predict,
+    remove,
+    train,
+    verify,
+)
+from vqa_pipe.pipeline.encoders.families.resnet152 import URL as RESNET152_URL
 
 RELEASED = Path(__file__).with_name("format-1")
 CHECKOUT = Path(__file__).parents[2]
@@ -57,7 +73,7 @@ def test_a_store_opens_whole_and_needs_nothing_redone(name):
     tokens = open_store(name).text_metadata.tokens
     result = update(name)
     assert (result.extracted, result.reused, [failure["clip"] for failure in result.failed]) == (0, 12, ["broken.mp4"])
-    assert open_store(name).text_metadata.tokens == tokens
+    assert (open_store(name).text_metadata.tokens == tokens) == (name == "midpoints.zarr")  # the other gains its cues
     assert_whole(name)
 
 
@@ -124,3 +140,53 @@ def test_the_python_examples_of_the_released_docs_and_of_todays(tiny, monkeypatc
             names["features"], open_store("stores/pororoqa.zarr").clip("Pororo_ENGLISH1_1_ep1").features
         )
         assert "torch.Size([16, 512])" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_store_takes_a_second_stream_with_nothing_recomputed(name, tiny):
+    parts, vectors = snapshot(next(Path(name).glob("parts-*"))), open_store(name).text().word_vectors
+    result = extract("folder", root="videos", out=name, stream="second", fps=2, **tiny)
+    assert (list(result.streams), result.extracted, open_store(name).text().word_vectors) == (["second"], 12, vectors)
+    assert parts.items() <= snapshot(next(Path(name).glob("parts-*"))).items()
+    result = extract(out=name)
+    assert (result.extracted, result.reused, list(result.streams)) == (0, 12, ["frames", "second"])
+    assert_whole(name)
+    assert open_store(name).clip("0.mp4").cues == open_store(name).clip("0.mp4", stream="second").cues != []
+    options = {"model": "mdam", "epochs": 1, "width": 8, "heads": 2, "frame_width": 8}
+    assert train(name, streams="frames,second", out="new", **options)["runs"][0]["best_epoch"] == 1
+    for run, expected in EXPECTED["predictions"].items():
+        if expected["store"] == name:
+            assert evaluate(run, store=name)["questions"] == len(expected["lines"])
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_store_can_be_compacted_and_lose_a_clip(name):
+    compact(name)
+    assert_whole(name)
+    assert remove(name, "3.mp4")["questions"] == 1
+    assert (len(open_store(name).clip_ids), verify(name).ok) == (11, True)
+
+
+def test_a_run_says_what_it_was_trained_on():
+    described = info("mdam")
+    assert (described["streams"]["frames"]["backbone"], described["epochs_done"]) == ("resnet18.a1_in1k", 6)
+    assert (described["format_version"], described["started"]) == (1, None)
+
+
+@pytest.mark.slow
+def test_the_released_version_refuses_what_is_newer_and_leaves_it_whole(tmp_path):
+    try:
+        environment = released_environment(tmp_path)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs the repository's history")
+    update("uniform.zarr")
+    train("uniform.zarr", out="new", epochs=1, width=8)
+    before = snapshot(Path())
+    for arguments in (
+        "extract --dataset folder --root videos --out uniform.zarr --overwrite",
+        "verify uniform.zarr",
+        "evaluate new --store midpoints.zarr",
+    ):
+        done = subprocess.run([*COMMAND, *arguments.split()], env=environment, capture_output=True, text=True)
+        assert (done.returncode, "format version 2: upgrade" in done.stderr) == (2, True), done.stderr
+    assert snapshot(Path()) == before

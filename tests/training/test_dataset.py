@@ -86,7 +86,7 @@ def test_the_cache_keeps_within_its_size_and_changes_nothing(store, monkeypatch)
     expected = [example.story.frames for example in plain]
     list(cached)
     read, clip = [], store.clip
-    monkeypatch.setattr(store, "clip", lambda name: read.append(name) or clip(name))
+    monkeypatch.setattr(store, "clip", lambda name, stream: read.append(name) or clip(name, stream))
     torch.testing.assert_close([example.story.frames for example in cached], expected, atol=0, rtol=0)
     kept = sum(frames.nbytes for frames, q in zip(expected, cached.questions, strict=True) if q.clips[0] not in read)
     assert 500 - max(frames.nbytes for frames in expected) < kept <= 500

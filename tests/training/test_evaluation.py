@@ -149,9 +149,8 @@ def test_a_papers_figure_is_shown_only_in_the_papers_setting(tmp_path):
 
     store.text().word_vectors, store.text().vectors = "glove.840B", np.zeros((1, 300))
     assert figure() is None
-    store.root = replace(
-        store.root, settings=replace(store.settings, backbone="resnet152", sampling="uniform", frames=36)
-    )
+    stream, paper = store.stream(), {"backbone": "resnet152", "sampling": "uniform", "frames": 36}
+    stream.metadata = replace(stream.metadata, settings=replace(stream.settings, **paper))
     assert (figure(), figure("count"), figure(variant="visual-only", segments=2)) == (0.7234, 4.25, 0.7146)
     assert [figure(width=256), figure(variant="blind"), figure(segments=5)] == [None] * 3
     store.text().word_vectors = "none"

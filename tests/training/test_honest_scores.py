@@ -15,11 +15,12 @@ from vqa_pipe.pipeline import InputError, ablate, ensemble, evaluate, train, wri
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.evaluation.baselines import baselines
-from vqa_pipe.pipeline.report import score_lines as console
+from vqa_pipe.pipeline.report import score_lines
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.seen import HashedQuestion
 from vqa_pipe.pipeline.training.tasks import load_task
+from vqa_pipe.pipeline.workflows.ablate import ablation_lines
 
 
 @pytest.mark.parametrize("model", TINY)
@@ -36,7 +37,7 @@ def test_options_of_unseen_words_score_chance_though_the_first_is_always_right(t
     result = evaluate(tmp_path / "run")
     assert (trained["val_accuracy"], result["accuracy"], result["ties"]) == pytest.approx((0.2, 0.2, 80))
     assert (result["strongest_baseline"], result["clears_baseline"]) == ("commonest_position", False)
-    assert "does NOT clear" in "".join(console.evaluation_lines(result))
+    assert "does NOT clear" in "".join(score_lines.evaluation_lines(result))
     chosen = [line["prediction"] for line in written_predictions(tmp_path / "run", tmp_path / "p").values()]
     assert np.bincount(chosen, minlength=5).min() >= 6
 
@@ -119,7 +120,7 @@ def test_no_score_counts_what_the_run_trained_or_validated_on(trained, tmp_path,
     )
     assert (result["questions"], result["excluded"], result["accuracy"]) == (16, excluded, before["accuracy"])
     assert result["baselines"] == before["baselines"]
-    assert f"{excluded} more left out" in "".join(console.evaluation_lines(result))
+    assert f"{excluded} more left out" in "".join(score_lines.evaluation_lines(result))
 
 
 def test_a_split_of_nothing_but_seen_questions_is_refused(trained, tmp_path):
@@ -165,10 +166,10 @@ def test_an_overlap_that_the_dataset_gives_is_printed_beside_every_score(tmp_pat
     features["clip3"], captions["clip3"] = features["clip4"], captions["clip4"] = features["clip0"], captions["clip0"]
     store, runs = build_store(tmp_path / "s", features, questions, captions), tmp_path / "runs"
     lines = [
-        console.training_lines(train(store, out=runs, seeds=2, **TINY["sta"])),
-        console.ensemble_lines(ensemble([runs], trials=0)),
-        console.evaluation_lines(result := evaluate(runs / "ensemble")),
-        console.ablation_lines(ablate(store, out=tmp_path / "table", seeds=1, **TINY["sta"] | {"epochs": 1})),
+        score_lines.training_lines(train(store, out=runs, seeds=2, **TINY["sta"])),
+        score_lines.ensemble_lines(ensemble([runs], trials=0)),
+        score_lines.evaluation_lines(result := evaluate(runs / "ensemble")),
+        ablation_lines(ablate(store, out=tmp_path / "table", seeds=1, **TINY["sta"] | {"epochs": 1})),
     ]
     write_report(runs, out=tmp_path / "page.html")
     for text in (*map("".join, lines), (tmp_path / "page.html").read_text()):

@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 
 from benchmarks.stores import build_store
 from tests.training.worlds import TINY, world, world_store
-from vqa_pipe.pipeline.core.errors import InputError, Stopped
+from vqa_pipe.pipeline.core.errors import InputError, Stopped, flag
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.training import loop
 from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.recipe import flag, resolve_recipe
+from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run
 from vqa_pipe.pipeline.training.tasks import load_task
 from vqa_pipe.pipeline.training.train import train
@@ -144,7 +144,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(store, tmp_path):
         ("best.safetensors", lambda data: data[:-9], "damaged"),
         ("run.json", lambda data: data[:30], "damaged"),
         ("metrics.jsonl", lambda data: b"{", "damaged"),
-        ("run.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "upgrade"),
+        ("run.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'), "upgrade"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named(trained, tmp_path, name, damage, message):
@@ -164,7 +164,7 @@ def test_tensorboard_reads_the_metrics(trained):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": "count"}, "no options for MDAM"),
+        ({"task": "count"}, "MDAM cannot give; use --model sta"),
         ({"task": "nonsense"}, "choose from choice, count, word"),
         ({"variant": "visual-only"}, "MDAM has no variant"),
         ({"segments": 2}, "--segments is not a setting of MDAM"),
@@ -193,7 +193,7 @@ def test_a_store_says_what_it_lacks(tmp_path):
         train(build_store(tmp_path / "few.zarr", {"clip4": features["clip4"]}, questions), task="choice")
 
 
-def test_recipes_come_from_the_manifests_and_flags_override_them():
+def test_manifests_and_then_flags_override_a_models_recipes():
     def values(dataset, model, name, **flags):
         return asdict(resolve_recipe(load_manifest(dataset).training, model, name, flags | {"task": "t"})).items()
 

@@ -1,29 +1,16 @@
-"""A ResNet rebuilt for inference: channels last, and a choice of arithmetic for each block."""
+"""A ResNet rebuilt for inference: channels last, and a choice of number type for each block."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
+from vqa_pipe.pipeline.encoders.lanes import Lanes, single_core_threads
 from vqa_pipe.pipeline.encoders.resnet import onednn, winograd
-from vqa_pipe.pipeline.encoders.resnet.folding import Folded, blocks_of, fold, fold_block
-from vqa_pipe.pipeline.encoders.resnet.int8 import QuantisedBlocks
-
-
-class PortableConv:
-    """What `onednn.FusedConv` does, on any device."""
-
-    def __init__(self, conv: nn.Conv2d, weight: Tensor, bias: Tensor, input_shape: list[int]) -> None:
-        weight = weight.contiguous(memory_format=torch.channels_last)
-        self._arguments: Any = (weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-
-    def __call__(self, x: Tensor, relu: bool = True, residual: Tensor | None = None) -> Tensor:
-        y = functional.conv2d(x, *self._arguments)
-        y = y if residual is None else y.add_(residual)
-        return y.relu_() if relu else y
+from vqa_pipe.pipeline.encoders.resnet.folding import Folded, PortableConv, block_folders, fold
+from vqa_pipe.pipeline.encoders.resnet.int8 import QuantisedBlocks, calibration_pictures
 
 
 def _convolution(folded: Folded, device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -51,27 +38,31 @@ class _Block:
 class FoldedResNet:
     """The stem and the first `fp32_blocks` blocks compute in fp32, and the rest in `dtype`.
 
-    `example` is input, from which int8 takes its ranges. `cores` threads build the blocks.
+    `shape` is the batch size and the pictures' side. `normalise` makes input of the pictures that calibrate int8.
     """
 
     def __init__(
-        self, network: Any, example: Tensor, batch: int, dtype: torch.dtype, fp32_blocks: int, cores: int
+        self,
+        network: Any,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        fp32_blocks: int,
+        lanes: Lanes,
+        normalise: Callable[[Tensor], Tensor],
     ) -> None:
-        side, device = example.shape[-1], example.device
         self._stem_dtype, self._pool = torch.float32 if fp32_blocks else dtype, network.maxpool
-        self._stem = _convolution(fold(network.conv1, network.bn1, batch, side), device, self._stem_dtype)
-        blocks = blocks_of(network, side)
-
-        def folded(number: int) -> tuple[Folded | None, list[Folded]]:
-            return fold_block(blocks[number][0], batch, blocks[number][1])
+        self._stem = _convolution(fold(network.conv1, network.bn1, *shape), lanes.device, self._stem_dtype)
+        folders = block_folders(network, *shape)
 
         def build(number: int) -> Callable[[Tensor], Tensor]:
-            return _Block(*folded(number), device, torch.float32 if number < fp32_blocks else dtype)
+            return _Block(*folders[number](), lanes.device, torch.float32 if number < fp32_blocks else dtype)
 
-        with ThreadPoolExecutor(cores, "build", torch.set_num_threads, (1,)) as pool:
-            self._blocks = list(pool.map(build, range(fp32_blocks if dtype == torch.int8 else len(blocks))))
+        # oneDNN packs weights for the number of threads in force, which in a lane is one.
+        with single_core_threads(lanes.count, "build", lanes.device) as pool:
+            self._blocks = list(pool.map(build, range(fp32_blocks if dtype == torch.int8 else len(folders))))
         if dtype == torch.int8:
-            self._blocks.append(QuantisedBlocks(map(folded, range(fp32_blocks, len(blocks))), self._maps(example)))
+            example = self._maps(normalise(torch.from_numpy(np.stack(calibration_pictures(shape[1])))))
+            self._blocks.append(QuantisedBlocks((folder() for folder in folders[fp32_blocks:]), example))
 
     def _maps(self, x: Tensor) -> Tensor:
         x = self._pool(self._stem(x.to(self._stem_dtype)))

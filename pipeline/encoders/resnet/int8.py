@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
-from torch.nn import functional
 
-from vqa_pipe.pipeline.encoders.resnet.folding import Folded
+from vqa_pipe.pipeline.encoders.resnet.folding import Folded, FoldedBlock, PortableConv
 from vqa_pipe.pipeline.encoders.resnet.onednn import QuantisedConv
 
 _SHAPES = (10, 60, 400, 3000)  # in each picture
@@ -45,17 +44,17 @@ def _quantised(folded: Folded, taken: Tensor, given: Tensor) -> QuantisedConv:
 
 
 def _exact(folded: Folded, x: Tensor) -> Tensor:
-    conv = folded.conv
-    return functional.conv2d(x, folded.weight, folded.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    return PortableConv(*folded)(x, relu=False)
 
 
 class _QuantisedBlock:
-    def calibrate(self, shortcut: Folded | None, path: list[Folded], x: Tensor) -> Tensor:
-        """Returns the block's output for the example `x`, in fp32."""
+    def __init__(self, shortcut: Folded | None, path: list[Folded], x: Tensor) -> None:
+        """It takes its ranges from the example `x`. Its fp32 output for that is `example`."""
         *inner, last = path
         residual, y, self._shortcut, self._inner = x, x, None, []
         if shortcut:
-            # A shortcut has no ReLU. It is lifted to where one changes nothing, and the last bias takes the lift back.
+            # The operator always applies ReLU, which a shortcut lacks. So its bias is raised until no output is
+            # negative, and the last convolution's bias is lowered by as much.
             residual = _exact(shortcut, x)
             lift = _HEADROOM * max(0, -float(residual.min()))
             residual, last = residual + lift, last._replace(bias=last.bias - lift)
@@ -65,7 +64,7 @@ class _QuantisedBlock:
             self._inner.append(_quantised(folded, before, y))
         output = _exact(last, y).add_(residual).relu_()
         self._last, self._residual_scale = _quantised(last, y, output), _scale(residual)
-        return output
+        self.example = output
 
     def __call__(self, x: Tensor) -> Tensor:
         y = x
@@ -77,11 +76,12 @@ class _QuantisedBlock:
 class QuantisedBlocks:
     """They take and give fp32. `example` is what enters them for the calibration pictures."""
 
-    def __init__(self, blocks: Iterable[tuple[Folded | None, list[Folded]]], example: Tensor) -> None:
+    def __init__(self, blocks: Iterable[FoldedBlock], example: Tensor) -> None:
         self._scale_in, self._blocks = _scale(example), []
         for shortcut, path in blocks:
-            self._blocks.append(_QuantisedBlock())
-            example = self._blocks[-1].calibrate(shortcut, path, example)
+            self._blocks.append(block := _QuantisedBlock(shortcut, path, example))
+            example = block.example
+            del block.example
         self._scale_out = _scale(example)
 
     def __call__(self, x: Tensor) -> Tensor:

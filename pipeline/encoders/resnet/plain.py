@@ -1,4 +1,4 @@
-"""ResNet-152's layers under torchvision's names, with their plain forward pass. `resnet.FoldedResNet` is the fast one.
+"""ResNet-152's layers under torchvision's names, with their plain forward pass. `FoldedResNet` is the fast one.
 
 torchvision itself would add more than a second to every start, because it imports torch's compiler.
 """

@@ -7,17 +7,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from vqa_pipe.pipeline.core.devices import choose_device
 from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
-from vqa_pipe.pipeline.encoders.weights import find_weights
-from vqa_pipe.pipeline.evaluation.evaluate import evaluate
+from vqa_pipe.pipeline.encoders.encoder import find_weights
+from vqa_pipe.pipeline.evaluation.predictor import Predictor
+from vqa_pipe.pipeline.evaluation.scores import Evaluation, score
 from vqa_pipe.pipeline.extraction.extract import extract
+from vqa_pipe.pipeline.extraction.result import Extraction
 from vqa_pipe.pipeline.report.inspect import inspect
 from vqa_pipe.pipeline.report.lines import columns, extraction_lines
 from vqa_pipe.pipeline.report.runs import write_report
-from vqa_pipe.pipeline.report.score_lines import figure, metric_of
+from vqa_pipe.pipeline.report.score_lines import figure
 from vqa_pipe.pipeline.store.reader import open_store
 from vqa_pipe.pipeline.training.train import train
 from vqa_pipe.pipeline.workflows.demo.datasets import FRAMES, Maker, render, short_clip, story
@@ -27,7 +29,7 @@ BACKBONE = "resnet50.a1_in1k"
 
 
 @dataclass(frozen=True)
-class Part:
+class DemoDataset:
     name: str
     make: Maker
     clips: dict[str, int]
@@ -35,7 +37,7 @@ class Part:
     variants: tuple[str, ...]
 
 
-STORIES = Part(
+STORIES = DemoDataset(
     "stories",
     story,
     {"train": 400, "val": 50, "test": 100},
@@ -56,7 +58,7 @@ learning_rate = 0.0006
 """,
     ("full", "frame-only", "caption-only", "blind"),
 )
-CLIPS = Part(
+CLIPS = DemoDataset(
     "clips",
     short_clip,
     {"train": 1400, "val": 100, "test": 100},
@@ -77,15 +79,24 @@ learning_rate = 0.01
 )
 
 
-def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> dict[str, Any]:
-    """`stores` lists what `extract` did, and `runs` what `evaluate` found."""
+class Demo(TypedDict):
+    out: str
+    pages: list[str]
+    backbone: str
+    stores: list[Extraction]
+    runs: list[Evaluation]
+    seconds: float
+
+
+def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> Demo:
+    """Render two small datasets into the folder `out`, extract them, train both models and write their pages."""
     top, started = Path(out), time.monotonic()
     choose_device(device)
     for part in (STORIES, CLIPS):
         if os.path.lexists(top / part.name) and not _manifest(top / part.name, part).exists():
             raise InputError(f"{top / part.name} is not the demo's, and is left as it is: name another --out")
     log.info("The demo uses the real %s (100 MB, downloaded once); extract's own default is ResNet-152.", BACKBONE)
-    find_weights(BACKBONE, None)
+    find_weights(BACKBONE)
     stores = [prepare(top, part, device) for part in (STORIES, CLIPS)]
     runs = [result for part in (STORIES, CLIPS) for result in learn(top, part, device)]
     stories = top / f"{STORIES.name}.zarr"
@@ -104,11 +115,11 @@ def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> dict[str
     }
 
 
-def _manifest(root: Path, part: Part) -> Path:
+def _manifest(root: Path, part: DemoDataset) -> Path:
     return root / f"demo-{part.name}.toml"
 
 
-def prepare(top: Path, part: Part, device: str) -> dict[str, Any]:
+def prepare(top: Path, part: DemoDataset, device: str) -> Extraction:
     root, unfinished = top / part.name, top / f".{part.name}.partial"
     if not root.exists():
         log.info("Rendering %d videos into %s", sum(part.clips.values()), root)
@@ -120,29 +131,27 @@ def prepare(top: Path, part: Part, device: str) -> dict[str, Any]:
         render(unfinished, part.make, part.clips)
         _manifest(unfinished, part).write_text(part.manifest)
         unfinished.rename(root)
-    result = vars(
-        extract(_manifest(root, part), root=root, out=top / f"{part.name}.zarr", backbone=BACKBONE, device=device)
-    )
+    result = extract(_manifest(root, part), root=root, out=top / f"{part.name}.zarr", backbone=BACKBONE, device=device)
     for line in extraction_lines(result):
         log.info("%s", line)
-    if not result["ok"]:
+    if not result.ok:
         raise Stopped(f"some of the demo's videos failed: delete {root}, and run the demo again")
     return result
 
 
-def learn(top: Path, part: Part, device: str) -> Iterator[dict[str, Any]]:
+def learn(top: Path, part: DemoDataset, device: str) -> Iterator[Evaluation]:
     store = top / f"{part.name}.zarr"
     for variant in part.variants:
         for run in train(store, variant=variant, out=top / "runs" / f"{part.name}-{variant}", device=device)["runs"]:
-            yield evaluate(run["run"], store=store, device=device)
+            yield score(Predictor.open(Path(run["run"])), "test", store, device).result
 
 
-def demo_lines(result: dict[str, Any]) -> Iterator[str]:
+def demo_lines(result: Demo) -> Iterator[str]:
     rows = [("run", "model", "on held-out clips", "best blind rule", "by what the question needs")]
     for run in sorted(result["runs"], key=lambda run: (run["model"], run["task"])):
-        metric = metric_of(run)
-        by_type = ", ".join(f"{name} {figure(part[metric], metric)}" for name, part in run["by_type"].items())
-        scores = f"{metric} {figure(run[metric], metric)}", figure(run["baselines"][run["strongest_baseline"]], metric)
+        metric = run["metric"]
+        by_type = ", ".join(f"{name} {figure(part['score'], metric)}" for name, part in run["by_type"].items())
+        scores = f"{metric} {figure(run['score'], metric)}", figure(run["baselines"][run["strongest_baseline"]], metric)
         rows.append((run["run"], f"{run['model'].upper()} {run['variant']}", *scores, by_type))
     yield from columns(rows)
     yield f"Done in {result['seconds']:.0f} s, with features from {result['backbone']}."
