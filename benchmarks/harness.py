@@ -56,8 +56,8 @@ class Bench:
         A contender that returns a float has timed itself.
         """
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(self.repeats):
-            for name, contender in contenders.items():
+        for turn in range(self.repeats):  # the order is reversed each time, so that no place in it is favoured
+            for name, contender in list(contenders.items())[:: -1 if turn % 2 else 1]:
                 times[name].append(_timed(contender))
         medians = {name: statistics.median(values) for name, values in times.items()}
         print(f"\n{title}")

@@ -33,6 +33,8 @@ def released(bench: Bench) -> None:
     from vqa_pipe.pipeline.workflows.demo import datasets
 
     sides = {f"release {RELEASE}": released_environment(bench.work), "this checkout": dict(os.environ)}
+    for environment in sides.values():  # an installed package has its bytecode
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
     out, store = bench.work / "beside-release", bench.work / "beside-release.zarr"
 
     def call(environment: dict[str, str], command: str, **options: object) -> None:

@@ -72,9 +72,15 @@ class LocalExecutor:
         self._stack.close()
 
 
-def run_on_futures(pool: concurrent.futures.Executor, work: Work[Item, Result]) -> Iterator[Ended[Item, Result]]:
-    """`Executor.run` on a user's own pool, for work that needs no setup."""
-    futures = {pool.submit(work.task([item]), None): item for item in work.items}
-    for future in concurrent.futures.as_completed(futures):
-        error = future.exception()
-        yield Ended([futures[future]], error if isinstance(error, Exception) else future.result())
+class PoolExecutor(LocalExecutor):
+    """A user's own pool of processes, for work that needs no setup. The pool is left open."""
+
+    def __init__(self, pool: concurrent.futures.Executor) -> None:
+        super().__init__()
+        self._pool = pool
+
+    def run(self, work: Work[Item, Result]) -> Iterator[Ended[Item, Result]]:
+        futures = {self._pool.submit(work.task([item]), None): item for item in work.items}
+        for future in concurrent.futures.as_completed(futures):
+            error = future.exception()
+            yield Ended([futures[future]], error if isinstance(error, Exception) else future.result())

@@ -24,6 +24,10 @@ from vqa_pipe.pipeline.store.files import Files
 if TYPE_CHECKING:
     pass
 
+if TYPE_CHECKING:
+    from vqa_pipe.pipeline.encoders.embedder import Embedder
+    from vqa_pipe.pipeline.encoders.lanes import Lanes
+
 _RECORDED_VERSIONS = ("vqa-pipe", "torch", "torchvision", "timm", "av", "pillow", "zarr")
 
 
@@ -53,6 +57,7 @@ class EngineSetup:
     streams: dict[str, tuple[FrameSettings, Path]]  # each with its weights
     device: str
     cores: int | None
+    clips: int  # no more decoders than this are started
     shared: SharedFiles | None = None
 
     def __call__(self) -> AbstractContextManager["Engine"]:
@@ -65,28 +70,18 @@ class EngineSetup:
 
 
 class Engine:
-    """Streams that differ only in their sampling share one embedder, and all embedders share the lanes."""
-
     def __init__(self, setup: EngineSetup) -> None:
-        from vqa_pipe.pipeline.encoders.embedder import Embedder
-        from vqa_pipe.pipeline.encoders.lanes import Lanes
-        from vqa_pipe.pipeline.encoders.precision import fallback_modes
-
-        _keep_freed_memory()
-        device, self.cores = choose_device(setup.device), setup.cores or task_context().cores or usable_cores()
-        keys = {name: (s.backbone, weights, s.precision) for name, (s, weights) in setup.streams.items()}
-        backbones = {key: load_backbone(*key[:2]) for key in dict.fromkeys(keys.values())}
-        self.lanes = Lanes(device, self.cores)
-        shared = {
-            key: Embedder(backbone, fallback_modes(backbone, device, key[2]), self.lanes)
-            for key, backbone in backbones.items()
-        }
-        self.embedders: dict[str, Embedder] = {name: shared[key] for name, key in keys.items()}
+        self.cores = setup.cores or task_context().cores or usable_cores()
+        self._side = max(settings.preprocess.crop for settings, _ in setup.streams.values() if settings.preprocess)
+        self._pools = [DecoderPool(self.cores, self._side, started=setup.clips)]  # they start while the models load
+        self._idle_pools = self._pools.copy()
+        try:
+            self.lanes, self.embedders = _load_models(setup, self.cores)
+        except BaseException:
+            self._pools[0].close()
+            raise
         self.versions = {name: version(name) for name in _RECORDED_VERSIONS}
         self.started, self.closed = time.monotonic(), False
-        self._side = max(backbone.preprocess.crop for backbone in backbones.values())
-        self._pools: list[DecoderPool] = []
-        self._idle_pools: list[DecoderPool] = []
 
     @contextmanager
     def decoders(self) -> Iterator[DecoderPool]:
@@ -107,6 +102,21 @@ class Engine:
             pool.close()
         self.embedders = {}
         self.lanes.close()
+
+
+def _load_models(setup: EngineSetup, cores: int) -> tuple["Lanes", dict[str, "Embedder"]]:
+    """Streams that differ only in their sampling share one embedder, and all embedders share the lanes."""
+    from vqa_pipe.pipeline.encoders.embedder import Embedder
+    from vqa_pipe.pipeline.encoders.lanes import Lanes
+    from vqa_pipe.pipeline.encoders.precision import fallback_modes
+
+    _keep_freed_memory()
+    device = choose_device(setup.device)
+    keys = {name: (each.backbone, weights, each.precision) for name, (each, weights) in setup.streams.items()}
+    backbones = {key: load_backbone(*key[:2]) for key in dict.fromkeys(keys.values())}
+    lanes = Lanes(device, cores)
+    shared = {key: Embedder(each, fallback_modes(each, device, key[2]), lanes) for key, each in backbones.items()}
+    return lanes, {name: shared[key] for name, key in keys.items()}
 
 
 def _keep_freed_memory() -> None:

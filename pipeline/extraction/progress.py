@@ -3,9 +3,10 @@
 import sys
 import time
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _LINE_SECONDS = 10.0
 
@@ -18,18 +19,22 @@ class FrameProgress:
         self._started = self._printed = time.monotonic()
         self._frames = self._clips = 0
         self._of_ended_tasks = (0, 0)
-        self._on_terminal = shown and sys.stderr.isatty()
-        columns = BarColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
-        self._task = self._bar.add_task("starting", total=1)
+        self._bar: Progress | None = None
 
     def __enter__(self) -> "FrameProgress":
-        if self._on_terminal:
+        if self._shown and sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = progress.BarColumn(), progress.TextColumn("{task.description}")
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, refresh_per_second=2
+            )
+            self._task = self._bar.add_task("starting", total=1)
             self._bar.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._on_terminal:
+        if self._bar:
             self._bar.stop()
 
     def task_ended(self, frames: int, clips: int) -> None:
@@ -40,7 +45,7 @@ class FrameProgress:
 
     def advance(self, frames: int, clips: int) -> None:
         self._frames, self._clips, now = self._frames + frames, self._clips + clips, time.monotonic()
-        if not self._shown or self._frames <= 0 or now - self._printed < (0.5 if self._on_terminal else _LINE_SECONDS):
+        if not self._shown or self._frames <= 0 or now - self._printed < (0.5 if self._bar else _LINE_SECONDS):
             return
         seconds, self._printed = now - self._started, now
         if self._total_frames:
@@ -50,7 +55,7 @@ class FrameProgress:
             line = f"{self._clips:,}/{self._total_clips:,} clips, {self._frames:,} frames"
         line += f", {self._frames / seconds:,.1f} frames/s"
         line += f", {timedelta(seconds=round(max(0, seconds / share - seconds)))} left" if share else ""
-        if self._on_terminal:
+        if self._bar:
             self._bar.update(self._task, completed=share, description=line)
         else:
             print(line, file=sys.stderr, flush=True)

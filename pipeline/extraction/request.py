@@ -43,8 +43,7 @@ class Request:
         merged = {key: value for key, value in (remembered | given).items() if value}
         dataset_options = msgspec.convert(merged, DatasetOptions)
         manifest = load_manifest(dataset_options.dataset or "", **dataset_options.manifest_overrides())
-        recorded = store.dataset_root if os.path.isdir(store.dataset_root) else None
-        root = Path(options.root or recorded or f"data/{manifest.name}").expanduser()
+        root = Path(options.root or _default_root(options, manifest, store)).expanduser()
         videos = Videos(os.path.abspath(root))
 
         asked = _asked_streams(options, manifest, store)
@@ -71,6 +70,13 @@ class Request:
         for source in self.sources.values():
             if isinstance(source, ImportSource):
                 source.files.close()
+
+
+def _default_root(options: Options, manifest: Manifest, store: Store) -> str:
+    """A named dataset's usual folder comes first, so that a copied project does not read the original's files."""
+    usual = f"data/{manifest.name}"
+    is_usual = options.dataset_options.dataset and os.path.isdir(usual)
+    return store.dataset_root if os.path.isdir(store.dataset_root) and not is_usual else usual
 
 
 def _options_of_format_1(store: Store) -> dict[str, Any]:

@@ -132,7 +132,8 @@ class Execution:
         }
         video = f"{self.plan.request.videos.root}/{self.plan.streams[next(iter(streams))].survey.todo[0].sources[0]}"
         shared = SharedFiles(video, self._files, proof) if proof else None
-        return EngineSetup(streams, self.plan.place.task_device, self.plan.place.task_cores, shared)
+        place = self.plan.place
+        return EngineSetup(streams, place.task_device, place.task_cores, len(self.plan.clips_to_embed), shared)
 
     def amend(self) -> None:
         for name, each in self.plan.streams.items():

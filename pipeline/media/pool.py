@@ -92,11 +92,14 @@ class _Process:
 
 
 class DecoderPool:
-    """Processes start when first needed, and stay for later requests until `close`. `side` is the largest crop's."""
+    """`started` processes start at once, and the rest when needed. All stay for later requests until `close`.
 
-    def __init__(self, size: int, side: int) -> None:
+    `side` is that of the largest crop.
+    """
+
+    def __init__(self, size: int, side: int, started: int = 0) -> None:
         self._side = side
-        self._processes: list[_Process | None] = [None] * size
+        self._processes = [_Process(side) if number < started else None for number in range(size)]
 
     def decode(self, requests: Sequence[DecodeRequest]) -> Generator[Pictures | Finished | None, None, None]:
         """Each request's pictures and then its end, mixed with others'; None when nothing has come for a while."""

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from importlib import import_module
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -142,6 +143,7 @@ def _exit_with_parent(parent: int) -> None:
 
 def main(socket_fd: int, memory_fd: int, parent: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    import_module("vqa_pipe.pipeline.media.fetch")  # now, while the command is still loading its model
     connection, memory = Connection(socket_fd), mmap.mmap(memory_fd, 0)
     try:
         while True:

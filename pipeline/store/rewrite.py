@@ -71,19 +71,20 @@ def remove(store: str | os.PathLike[str], clips: str | Sequence[str] = (), *, st
 
 
 def _remove_clips(store: Store, clips: list[str]) -> Removal:
-    from vqa_pipe.pipeline.store.text import write_text
+    from vqa_pipe.pipeline.store.text import drop_other_text, write_text
 
     streams, files = [store.stream(name) for name in store.streams], store.files
     text = store.stored_text if store.text_metadata or store.metadata.text else None
+    if not streams:  # with no stream to hold a mark, a killed command may have left the earlier text behind
+        drop_other_text(store)
     known = {clip for stream in streams for clip in stream.holders}
     known.update(text.corpus.clips if text else (), *(question.clips for question in (text.questions if text else ())))
     if unknown := [clip for clip in clips if clip not in known]:
         raise InputError(f"{store.url} has no clip {unknown[0]}, so nothing was removed")
-    erased, copies = set(clips), set[str]()
-    for stream in streams:
-        former_names, listed_copies = _with_the_same_video(stream, clips)
-        erased, copies = erased | former_names, copies | listed_copies
-    erased -= copies
+    traces = [(stream, clip, entry) for stream in streams for _, clip, entry in _traces(stream, clips)]
+    copies = {clip for stream, clip, entry in traces if entry is stream.entries.get(clip)}.difference(clips)
+    listed = {clip for stream in streams for clip in (*stream.entries, *stream.failures)}
+    erased = {*clips, *(clip for _, clip, _ in traces if clip not in listed)}  # with their videos' former names
     kept_text = text and text.without(erased)
     with writing(files):
         metadata = upgrade(files)
@@ -125,37 +126,40 @@ def _size(store: Store) -> tuple[int, int]:
     return sum(len(store.stream(name).parts) for name in store.streams), sum(store.files.sizes("").values())
 
 
-def _with_the_same_video(stream: Stream, clips: Collection[str]) -> tuple[set[str], set[str]]:
-    """Other names that the clips' videos have in the stream: those no longer listed, and those still listed."""
-    entries = [(c, e) for part in stream.parts.values() for c, e in part.clips.items() if isinstance(e, ClipEntry)]
-    contents = {entry.content for clip, entry in entries if clip in clips}
-    names = {clip for clip, entry in entries if entry.content in contents}.difference(clips)
-    copies = {clip for clip in names & stream.entries.keys() if stream.entries[clip].content in contents}
-    return names - stream.entries.keys() - stream.failures.keys(), copies
+def _traces(stream: Stream, clips: Collection[str]) -> list[tuple[str, str, ClipEntry]]:
+    """Every entry of any video that these clips have had, under any name. Each comes with its part and its name."""
+    entries = [
+        (name, clip, entry)
+        for name, part in stream.parts.items()
+        for clip, entry in part.clips.items()
+        if isinstance(entry, ClipEntry)
+    ]
+    contents = {entry.content for _, clip, entry in entries if clip in clips}
+    return [(name, clip, entry) for name, clip, entry in entries if entry.content in contents]
 
 
 def _parts_with(stream: Stream, clips: set[str]) -> set[str]:
-    """The parts that have an entry or rows of these clips. Rows may have been written under another name."""
-    found = set()
-    for name, part in stream.parts.items():
-        for entry in (part.clips[clip] for clip in clips & part.clips.keys()):
-            found |= {name, entry.part} if isinstance(entry, ClipEntry) else {name}
+    """The parts that name these clips or hold their rows, other than as the current entry of a copy."""
+    found = {name for name, part in stream.parts.items() if not clips.isdisjoint(part.clips)}
+    for name, clip, entry in _traces(stream, clips):
+        if clip in clips or entry is not stream.entries.get(clip):
+            found |= {name, entry.part}
     return found & stream.parts.keys()
 
 
 def _wasteful_parts(stream: Stream) -> set[str]:
-    """The parts with anything but their own current rows and failures, and the small ones that can be joined."""
+    """The parts with outdated entries or rows, and the small ones that can be joined."""
     wasteful, small = set(), defaultdict(set)
     for name, part in stream.parts.items():
-        own = (stream.entries.get(clip) for clip in part.clips if stream.holders[clip] == name)
-        rows = [entry.rows for entry in own if entry and entry.part == name]
-        failures = sum(stream.holders[clip] == name and clip in stream.failures for clip in part.clips)
-        if len(rows) + failures < len(part.clips) or sum(rows) < part.rows:
+        latest = [clip for clip in part.clips if stream.holders[clip] == name]
+        current = [stream.entries[clip] for clip in latest if clip in stream.entries]
+        rows = sum(entry.rows for entry in current if entry.part == name)
+        if len(current) + sum(clip in stream.failures for clip in latest) < len(part.clips) or rows < part.rows:
             wasteful.add(name)
         if rows and (name in wasteful or part.shard_bytes < PART_BYTES // 2):
             small[frozenset(part.made_with.items())].add(name)
     doomed = wasteful.union(*(names for names in small.values() if len(names) > 1))
-    # A part of failures alone can join any other.
+    # A part without rows can join any other.
     empty = {name for name, part in stream.parts.items() if not part.rows}
     return doomed | empty if doomed or len(empty) > 1 else doomed
 

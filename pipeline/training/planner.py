@@ -14,7 +14,7 @@ from urllib.parse import quote
 from vqa_pipe.models.spec import ModelSpec
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import DEFAULT_STREAM
-from vqa_pipe.pipeline.executors.executor import Result, Work, run_on_futures
+from vqa_pipe.pipeline.executors.executor import PoolExecutor, Result, Work
 from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store
 from vqa_pipe.pipeline.training.alignment import samples_at_cues
@@ -125,7 +125,7 @@ class Planner:
         if not all(job.folder in own and Run(job.folder).finished() for job in jobs):
             # The same command may have been cut short, and then --overwrite has done its work on these runs.
             jobs = [replace(job, overwrite=False) if job.folder in own else job for job in jobs]
-        place = replace(place, task_device=device) if pool else place.for_tasks(device, len(jobs))
+        place = replace(place, task_device=device) if pool and "," not in device else place.for_tasks(device, len(jobs))
         is_here = place.is_here and not pool
 
         def task(numbers: list[int]) -> Callable[[Store | None], Result]:
@@ -136,10 +136,10 @@ class Planner:
 
         results: dict[int, Result | Exception] = {}
         work = Work(list(range(len(jobs))), task, name=lambda number: str(jobs[number].folder))
-        with closing(place.executor()) as executor:
+        with closing(PoolExecutor(pool) if pool else place.executor()) as executor:
             if is_here:
                 executor.start(lambda: nullcontext(self.store))
-            for ended in run_on_futures(pool, work) if pool else executor.run(work):
+            for ended in executor.run(work):
                 results[ended.items[0]] = ended.result
                 if not is_here:
                     how = ended.result if isinstance(ended.result, Exception) else "done"

@@ -16,7 +16,18 @@ from benchmarks.stores import build_store
 from tests.processes import free_port, wait_until
 from tests.reference import assert_same_stores, read_with_zarr, run
 from tests.training.worlds import world_store
-from vqa_pipe.pipeline import InputError, QuestionDataset, collate, extract, open_store, predict, train, verify
+from vqa_pipe.pipeline import (
+    InputError,
+    QuestionDataset,
+    collate,
+    compact,
+    extract,
+    open_store,
+    predict,
+    remove,
+    train,
+    verify,
+)
 from vqa_pipe.pipeline.core.records import Question
 
 SECRET = "not-a-real-secret"
@@ -74,6 +85,25 @@ def test_extract_read_verify_and_mend(bucket, options, unbroken):
     assert verify(url).ok
     with pytest.raises(InputError, match="not a vqa-pipe store"):
         extract(**options, out="s3://bucket")
+
+
+@pytest.mark.s3
+def test_streams_are_added_compacted_and_removed(bucket, options, unbroken):
+    url = "s3://bucket/streams"
+    second = options | {"stream": "second", "frames": 2}
+    writers = [subprocess.Popen([*COMMAND, "extract", *flags(**own, out=url, limit=60)]) for own in (options, second)]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    assert {name: counts["extracted"] for name, counts in extract(out=url).streams.items()} == {
+        "frames": 60,
+        "second": 60,
+    }
+    assert compact(url)["parts_after"] == 2
+    assert_same_stores(url, unbroken)
+    assert remove(url, "7.gif")["questions"] == 1
+    assert not any(b'"7.gif"' in bucket.cat_file(file) for file in bucket.find(url))
+    assert (verify(url).ok, verify(url).verified) == (True, 119)
+    remove(url, stream="second")
+    assert (open_store(url).streams, bucket.du(f"{url}/streams/second")) == (["frames"], 0)
 
 
 @pytest.mark.s3

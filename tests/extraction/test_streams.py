@@ -181,6 +181,16 @@ def test_a_bare_extract_goes_on_with_the_stores_own_settings(job, root, tmp_path
     assert job(word_vectors="").remembered.keys() == {"questions"} and open_store(job.out).text().vectors is None
 
 
+def test_a_copied_project_reads_its_own_data_folder(root, tmp_path, tiny, monkeypatch):
+    shutil.copytree(root, tmp_path / "first/data/folder")
+    monkeypatch.chdir(tmp_path / "first")
+    extract("folder", frames=2, **tiny)
+    monkeypatch.chdir(shutil.copytree(tmp_path / "first", tmp_path / "second"))
+    make_gif(tmp_path / "second/data/folder/new.gif", seed=9)
+    assert extract("folder").extracted == 1
+    assert extract().reused == 4
+
+
 def test_remembered_files_are_needed_only_for_new_work(job, root, tmp_path, tiny):
     weights, vectors = shutil.copy(tiny["weights"], tmp_path / "w.pth"), tmp_path / "v.txt"
     vectors.write_text("ball 1 2\n")

@@ -116,10 +116,29 @@ def test_a_copy_of_a_removed_video_is_kept_and_named(tmp_path, tiny):
     features = open_store(tmp_path / "s").clip("a.gif").features
     shutil.copy(tmp_path / "v/a.gif", tmp_path / "v/b.gif")
     extract(out=tmp_path / "s", shard="1/2")  # which takes the rows of a.gif for b.gif
+    compact(tmp_path / "s")
+    before = snapshot(tmp_path / "s")
+    compact(tmp_path / "s")
+    assert snapshot(tmp_path / "s") == before
     assert remove(tmp_path / "s", "a.gif")["copies"] == ["b.gif"]
     assert open_store(tmp_path / "s").clip_ids == ["b.gif"]
     np.testing.assert_array_equal(open_store(tmp_path / "s").clip("b.gif").features, features)
     assert SECRET.encode() not in b"".join(snapshot(tmp_path / "s").values())
+
+
+def test_dialogue_goes_even_where_another_video_has_taken_the_clips_old_name(tmp_path, tiny):
+    root, out = tmp_path / "v", tmp_path / "s"
+    make_gif(root / "a.gif")
+    extract("folder", root=root, out=out, frames=2, **tiny)
+    write_srt(root / "a.srt", [(0, 0.2, SECRET)])
+    extract(out=out)
+    for suffix in ("gif", "srt"):
+        (root / f"a.{suffix}").rename(root / f"b.{suffix}")
+    make_gif(root / "a.gif", seed=5)
+    extract(out=out)
+    assert remove(out, "b.gif")["copies"] == []
+    assert open_store(out).clip_ids == ["a.gif"]
+    assert SECRET.encode() not in b"".join(snapshot(out).values())
 
 
 @pytest.mark.parametrize("name", ["frames", "steps"])

@@ -1,11 +1,13 @@
 import json
 import math
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -294,3 +296,11 @@ def test_stray_and_lost_files_in_a_run_lead_to_no_dead_end(store, trained, tmp_p
         train(store, out=folder, overwrite=True, **TINY["mdam"])
         assert outcome(folder) == outcome(trained)
     assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def test_runs_on_a_users_own_pool_equal_those_trained_here(store, trained, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        runs = train(store, out=tmp_path, seeds=2, executor=pool, **TINY["mdam"])["runs"]
+    assert [run["seed"] for run in runs] == [0, 1]
+    ours, theirs = load_file(Run(trained).best), load_file(tmp_path / "seed-0/best.safetensors")
+    torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=0)  # the pool's process may have more threads
