@@ -27,7 +27,7 @@ def replacing(path: Path) -> Iterator[Path]:
             old.unlink()
             yield partial
             if partial.is_file():
-                partial.chmod(usual_mode)  # safetensors would keep it from the rest of the lab
+                partial.chmod(usual_mode)  # safetensors makes files that only their owner can read
                 with open(partial, "rb+") as file:
                     os.fsync(file.fileno())
             elif path.is_dir():
@@ -38,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sweep(folder: Path) -> None:
-    """Remove what killed writers left half written. No other may be at work in the folder."""
+    """Remove what killed writers left half written. No other writer may be at work in the folder."""
     for staging in folder.glob(f"{_STAGING}*"):
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -46,7 +46,7 @@ def _working_gpu(name: str) -> "torch.device":
 
     index = None if name == "auto" else _gpu_index(name)
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch's own are long, and say what the error below does
+        with warnings.catch_warnings(action="ignore"):  # torch's warnings are long, and repeat the error below
             device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
             torch.ones(1, device=device).add_(1).item()
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
@@ -97,7 +97,7 @@ def local_devices(device: str) -> list[str]:
 
 
 def start_thread(device: "torch.device") -> None:
-    """A new thread's GPU is number 0, on which streams and pinned memory would then take room."""
+    """Point a new thread at its GPU. It would otherwise take memory on GPU 0."""
     import torch
 
     if device.type == "cuda":
@@ -122,7 +122,7 @@ def true_fp32() -> Iterator[None]:
         yield
     finally:
         with _fp32_lock:
-            _fp32_users.pop().close()  # whichever thread leaves last takes the first one's values
+            _fp32_users.pop().close()  # the last thread to leave restores what the first one found
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -27,7 +27,7 @@ def _name_inside(path: str, file: str) -> bytes:
 
 
 def stamp(paths: Iterable[str]) -> str:
-    """Changes whenever a file's size or time does, and reads no content."""
+    """A hash of the files' sizes and modification times. It reads no content."""
     return fingerprint(
         [
             (_name_inside(path, file), status.st_size, status.st_mtime_ns)
@@ -42,7 +42,7 @@ def total_size(paths: Iterable[str]) -> int:
 
 
 def quick_hash(paths: Iterable[str]) -> str:
-    """Of the files' sizes and a little of the first one. It tells most videos apart, but cannot show that two match."""
+    """A hash of the files' sizes and a little of their content. It tells most videos apart, but proves no match."""
     files = [file for path in paths for file in _files(path) if stat.S_ISREG(file[1].st_mode)]
     sample = b""
     for file, status in files[:1]:
@@ -53,7 +53,7 @@ def quick_hash(paths: Iterable[str]) -> str:
 
 
 def content_hash(paths: Iterable[str], heartbeat: Callable[[], None] = lambda: None) -> str:
-    """The same for a copy of the files, wherever it lies. `heartbeat` is called as the reading goes on."""
+    """A hash of all the files' bytes, and so equal for copies. `heartbeat` is called as the reading goes on."""
     digest = xxhash.xxh3_64()
     for path in paths:
         for file, status in _files(path):

@@ -46,7 +46,7 @@ def check_out(
 
 @contextmanager
 def receipted(path: Path) -> Iterator[Path]:
-    """`atomic.replacing`, with a receipt. It covers the old output too, so a kill leaves nothing that is not ours."""
+    """`atomic.replacing`, with a receipt. That lists the old output too, in case a kill leaves it in place."""
     with replacing(path) as partial:
         yield partial
         stamps = [_stamp(partial), *([_stamp(path)] if has_receipt(path) else [])]

@@ -24,7 +24,7 @@ COMMON_ENCODINGS = (
 
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\0-\x08\x0e-\x1b\x7f-\x84\x86-\x9f]")
-_NEVER_WRITTEN = re.compile("[\x80-\x9f]")  # what an ISO encoding makes of a Windows one's quotation marks
+_NEVER_WRITTEN = re.compile("[\x80-\x9f]")  # Windows quotation marks, misread as ISO 8859
 _files_read: ContextVar[set[Path] | None] = ContextVar("files_read", default=None)
 
 
@@ -58,7 +58,7 @@ def read_text_file(
     except OSError as error:
         raise InputError(f"{path}: {cause(error)}") from None
     candidates = _UNICODE if encoding else encodings
-    # Lines of plain ASCII say nothing of the encoding, and would outvote those that do. UTF-16 has zeros, not lines.
+    # Only non-ASCII lines show the encoding, so only they are sampled. UTF-16, known by its zero bytes, is kept whole.
     sample = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
     guesses = chardet.detect_all(
         sample,

@@ -40,7 +40,7 @@ def _loosely(text: str) -> str:
     return text.casefold().rstrip(".")
 
 
-Reader = Callable[[Choice], int | None]  # gives the index from 0, or None if the answer cannot be read in its way
+Reader = Callable[[Choice], int | None]  # gives the index from 0, or None if the answer is not in its format
 _READERS: dict[str, Reader] = {
     "from-0": lambda choice: _index(choice, 0),
     "from-1": lambda choice: _index(choice, 1),
@@ -55,7 +55,7 @@ def option_indices(choices: Sequence[Choice], given: AnswerFormat | None) -> tup
     """Each answer's index from 0, and how they were read. Where two readings fit every row and differ, it stops."""
     readers: dict[str, Reader] = {given: _READERS[given]} if given else _READERS
     fitting, mixed = _fitting(choices, readers), ""
-    if not fitting and not given:  # a file may mix the ways, and then every row that can be read in two is in doubt
+    if not fitting and not given:  # a file may mix formats, and then a row that fits two of them is ambiguous
         readers, mixed = {way: _or_any_other(way) for way in _READERS}, ", mixed with other forms"
         fitting = _fitting(choices, readers)
     if not fitting:

@@ -98,7 +98,7 @@ def _unpacked(cell: object) -> object:
 
 
 def check_none_unread(rows: Sequence[Row], open_rows: Sequence[Row], columns: Columns) -> None:
-    """Stop if other fields could be options, which would turn a choice into a word or a count without a sign.
+    """Stop if other fields could be options, since a choice would silently become a word or a count.
 
     `open_rows` are those in which no options were found.
     """

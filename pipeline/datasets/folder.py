@@ -30,7 +30,7 @@ def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     for folder, names in walk(top, "."):
         found, frames = videos_and_frames(top / folder, names)
         videos += [under(folder, name) for name in found]
-        if len(frames) > 2 * len(found):  # fewer are the videos' thumbnails, and more may have a preview beside them
+        if len(frames) > 2 * len(found):  # fewer pictures than this are taken as the videos' thumbnails
             videos.append(folder)
         subtitles += [under(folder, name) for name in names if suffix(name) in SUBTITLE_SUFFIXES]
     videos = list(context.imported) if context.imported is not None and not videos else videos
@@ -92,14 +92,14 @@ def _sidecars(
             dataset.passed_over[path] = "another file has the subtitles that were chosen for its video"
             same_case = [video for video in owners[name] if file.startswith(video[: len(name)])]
             for video in same_case or owners[name]:
-                is_second_best = found[video] and suffix(file) == ".json"  # what a model heard, beside what was written
+                is_second_best = found[video] and suffix(file) == ".json"  # written subtitles beat a transcript
                 if tag not in found[video].values() and not is_second_best:
                     found[video][path] = tag
     return found
 
 
 def _is_transcript(path: Path) -> bool:
-    """Much else is saved as JSON under a video's name."""
+    """Whether it is Whisper's JSON. Other JSON files are often named for a video too."""
     with suppress(OSError), open(path, "rb") as file:
         data = file.read(limits.SUBTITLE_BYTES).replace(b"\0", b"")
         return b'"segments"' in data and b'"text"' in data

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import unicodedata
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -124,7 +125,8 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         table[key] = str(table[key]).strip().lower()
     if (reader := table.get("reader")) not in shipped:
         raise InputError(f"{path}: `reader` must be one of: {', '.join(shipped)}")
-    base = read_toml(shipped[reader]) | {"name": path.stem}
+    base = read_toml(shipped[reader])
+    table["name"] = unicodedata.normalize("NFC", str(table.get("name", path.stem)))  # macOS stores accents apart
     if isinstance(vectors := table.get("word_vectors"), str) and os.path.exists(path.parent / vectors):
         table["word_vectors"] = str(path.parent / vectors)
     try:

@@ -39,7 +39,7 @@ def passed_over(root: Path, manifest: Manifest, dataset: Dataset, read: Collecti
         if os.path.basename(folder) in failed:
             continue  # it is named as a failed clip
         if "best.safetensors" in names or "ensemble.json" in names:
-            names = [name for name in names if suffix(name) not in TABLE_SUFFIXES]  # a run's own
+            names = [name for name in names if suffix(name) not in TABLE_SUFFIXES]  # they belong to a run
         prefix, pictures = "" if folder == "." else f"{folder}/", []
         frames = set(videos_and_frames(root / folder, names)[1] if folder in sources else ())
         for name in names:

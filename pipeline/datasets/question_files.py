@@ -24,7 +24,15 @@ SPLIT_NAMES: dict[str, Split] = {
 # The fields that stand for the keys of the mappings around a question: the outermost, an inner one, and its own.
 KEY, GROUP, OWN_KEY = "(key)", "(group)", "(own-key)"
 _MOST_NESTING = 4
-_WRAPPERS = {"questions", "data", "annotations", "items", "qa", "qas", "mc_question"}  # keys that say nothing
+_WRAPPERS = {
+    "questions",
+    "data",
+    "annotations",
+    "items",
+    "qa",
+    "qas",
+    "mc_question",
+}  # generic keys, which name no field
 
 
 class Table(NamedTuple):
@@ -61,7 +69,7 @@ def read_tables(path: Path, videos: Sequence[str], questions: Sequence[str], enc
 @contextmanager
 def _reading(path: Path, kind: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # openpyxl's are about styles and the like
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles, which are not read
             yield
     except InputError:
         raise
@@ -124,7 +132,7 @@ def _json(path: Path, question_names: frozenset[str], encodings: Sequence[str]) 
         return is_question(value) or (depth < _MOST_NESTING and any(holds_questions(p, depth + 1) for p in parts))
 
     def records(value: Any, around: dict[str, Any], depth: int) -> Iterator[tuple[dict[str, Any], object]]:
-        """Whatever lies among questions is given too, so that a record that lacks its question is named."""
+        """Other objects in a list of questions are yielded too, so that one without its question is reported."""
         if isinstance(value, list) and depth <= _MOST_NESTING:
             for item in value:
                 yield from records(item, around, depth + 1)

@@ -20,7 +20,7 @@ _SEPARATORS = "\t,;|"
 TITLE_ROWS = 50
 _INTEGER = re.compile(r"([-+]?\d{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
 _TIME = re.compile(r"(?:(?:([0-9]{1,4}):)?([0-9]{1,4}):)?([0-9]{1,9}(?:[.,][0-9]*)?(?:[eE][-+]?0?[0-9])?) ?s?")
-_THOUSANDS = re.compile(r"[1-9][0-9]?,[0-9]{3}")  # or a decimal comma: nothing says which
+_THOUSANDS = re.compile(r"[1-9][0-9]?,[0-9]{3}")  # it could also be a decimal comma
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

@@ -39,7 +39,7 @@ class VideoFinder:
 
 
 def _by_loose_name(videos: Iterable[str], whole: bool) -> dict[str, list[str]]:
-    """By their whole paths, or else by the ends of those."""
+    """Index the clips by their whole paths, or else by the last parts of their paths."""
     found = defaultdict(list)
     for video in videos:
         parts = folded(video).split("/")

@@ -55,6 +55,7 @@ class ImportSource:
         wanted = asdict(self.settings())
         if not self.name and stream.settings.is_import:
             if not self._continues(stream, clips):
+                self.stored = None  # under --overwrite, the new arrays give the settings
                 return (
                     f"was imported from other files than {self.path}, and features of two models must not mix "
                     "(imports from one model can share a stream if each is given the same --features-name)"

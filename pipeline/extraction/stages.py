@@ -13,10 +13,10 @@ from vqa_pipe.pipeline.extraction.embedding import ClipToDo, EmbedClips
 from vqa_pipe.pipeline.extraction.engine import EngineSetup, SharedFiles
 from vqa_pipe.pipeline.extraction.imports import ImportSource
 from vqa_pipe.pipeline.extraction.parts import Outcome, PartBuffer
-from vqa_pipe.pipeline.extraction.plan import Plan, StreamEntries, plan_text
+from vqa_pipe.pipeline.extraction.plan import Plan
 from vqa_pipe.pipeline.extraction.progress import FrameProgress
 from vqa_pipe.pipeline.extraction.sources import VideoSource
-from vqa_pipe.pipeline.extraction.text import stored_corpus
+from vqa_pipe.pipeline.extraction.text import StreamEntries, plan_text, stored_corpus
 from vqa_pipe.pipeline.store.files import METADATA, probe
 from vqa_pipe.pipeline.store.layout import prepare_store, prepare_stream, record_contents, record_streams
 from vqa_pipe.pipeline.store.reader import Store
@@ -40,41 +40,20 @@ class Stage:
 def stages_of(plan: Plan) -> list[Stage]:
     """The first three can still find bad input, so they come before any that changes the store."""
     text, clips = plan.text, plan.clips_to_embed
-    sentences = text.sentences if text else 0
+    done = (text.corpus is not None, text.has_vectors, text.is_stored) if text else (True,) * 3
+    to_tokenise, to_look_up, to_write = (text.sentences if text and not is_done else 0 for is_done in done)
     changes = sum(len(each.survey.changes(each.stream)) for each in plan.streams.values())
     imported = sum(len(each.survey.todo) for each in plan.streams.values() if isinstance(each.source, ImportSource))
-    streams = list(dict.fromkeys(name for each in clips for name in each.streams))
-    listed = [
-        text
-        and Stage(
-            "tokenise",
-            "split sentences into words, and flag them",
-            sentences * (not text.corpus),
-            "sentences",
-            lambda _: text.tokenise(),
-        ),
-        text
-        and Stage(
-            "vectors",
-            "look up word vectors",
-            sentences * (not text.has_vectors),
-            "sentences",
-            lambda _: text.look_up_vectors(),
-        ),
+    streams = {name for each in clips for name in each.streams}
+    return [
+        Stage("tokenise", "split sentences into words, and flag them", to_tokenise, "sentences", Execution.tokenise),
+        Stage("vectors", "look up word vectors", to_look_up, "sentences", Execution.look_up_vectors),
         Stage("load", "load each stream's encoder", len(streams), "streams", Execution.load),
-        Stage("amend", "record renamed, reworded, failed and dropped clips", changes, "entries", Execution.amend),
-        text
-        and Stage(
-            "write text",
-            "store the words and vectors",
-            sentences * (not text.is_stored),
-            "sentences",
-            lambda run: text.write(run.store.files),
-        ),
+        Stage("amend", "record renamed, reworded, failed and dropped clips", changes, "changes", Execution.amend),
+        Stage("write text", "store the words and vectors", to_write, "sentences", Execution.write_text),
         Stage("import", "copy rows from feature files", imported, "clips", Execution.import_rows),
         Stage("embed", "sample, decode, embed and write, in one pass", len(clips), "clips", Execution.embed),
     ]
-    return [stage for stage in listed if stage]
 
 
 def execute(plan: Plan, executor: Executor, clock: Clock) -> tuple[Outcome, Store]:
@@ -115,6 +94,18 @@ class Execution:
     @cached_property
     def _writers(self) -> dict[str, PartWriter]:
         return {name: PartWriter.after(self.store, name) for name in self.plan.streams}
+
+    def tokenise(self) -> None:
+        if self.plan.text:
+            self.plan.text.tokenise()
+
+    def look_up_vectors(self) -> None:
+        if self.plan.text:
+            self.plan.text.look_up_vectors()
+
+    def write_text(self) -> None:
+        if self.plan.text:
+            self.plan.text.write(self.store.files)
 
     def load(self) -> None:
         self.executor.wait_for_workers()

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
-from vqa_pipe.pipeline.core.records import Dataset, Question
+from vqa_pipe.pipeline.core.records import Dataset, Question, Sampling
 from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.datasets.splits import with_copies_together
+from vqa_pipe.pipeline.extraction.request import Request
 from vqa_pipe.pipeline.store.files import Files
 from vqa_pipe.pipeline.store.format import ClipEntry, TextMetadata
 from vqa_pipe.pipeline.store.reader import Store
@@ -80,7 +83,7 @@ def stored_corpus(store: Store) -> Corpus | None:
     return None
 
 
-def vectors_identity(source: str, old: TextMetadata | None) -> str:
+def _vectors_identity(source: str, old: TextMetadata | None) -> str:
     """Vectors that the store has already need not be at hand, for as long as the text stays the same."""
     try:
         return word_vectors.identify(source)
@@ -100,7 +103,7 @@ def check_no_table_gone(url: str, stored: list[Question], dataset: Dataset) -> N
         )
 
 
-def wanted_captions(
+def _wanted_captions(
     dataset: Dataset, streams: Sequence[Mapping[str, ClipEntry]], one_for_silence: bool
 ) -> dict[str, tuple[str, ...]]:
     """Each clip's captions: those of the first stream that has the clip, so that they belong to its rows.
@@ -115,3 +118,29 @@ def wanted_captions(
     for entries in reversed(streams):
         captions |= {clip: entry.captions for clip, entry in entries.items() if entry.captions or clip in captions}
     return {clip: texts for clip, texts in sorted(captions.items()) if texts}
+
+
+class StreamEntries(NamedTuple):
+    name: str
+    sampling: Sampling
+    is_import: bool
+    entries: Mapping[str, ClipEntry]
+
+
+def plan_text(
+    dataset: Dataset, store: Store, request: Request, streams: list[StreamEntries], corpus: Corpus | None
+) -> TextPlan:
+    """`corpus` is the store's. Any command that sees the same streams plans the same text."""
+    streams = sorted(streams, key=lambda stream: (stream.sampling != "midpoints", stream.is_import, stream.name))
+    samplings = [stream.sampling for stream in streams] or [source.sampling for source in request.sources.values()]
+    captions = _wanted_captions(dataset, [stream.entries for stream in streams], "midpoints" in samplings)
+    contents: dict[str, str] = {}
+    if dataset.split_by_us:
+        # Hashes of videos and of imported arrays cannot be compared, so arrays count only where there are no videos.
+        videos = [stream for stream in streams if not stream.is_import]
+        entries = {clip: entry for stream in videos or streams[:1] for clip, entry in stream.entries.items()}
+        contents = request.videos.identities(dataset.clips if videos or not streams else [], entries)
+    identity = _vectors_identity(request.manifest.word_vectors, store.text_metadata)
+    text = TextPlan(request.manifest, with_copies_together(dataset, contents), captions, store.text_metadata, identity)
+    text.take_stored(store.files, corpus)
+    return text

@@ -26,6 +26,10 @@ def columns(rows: Sequence[Sequence[object]]) -> Iterator[str]:
         yield "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def _first(lines: list[str], most: int) -> Iterator[str]:
     yield from lines[:most]
     if len(lines) > most:
@@ -70,7 +74,7 @@ def extraction_lines(result: "Extraction") -> Iterator[str]:
     stages = {name: seconds for name, seconds in result.seconds.items() if name != "total"}
     yield f"time: {result.seconds['total']:,.1f} s = {_times(stages)}"
     if result.waiting_seconds:
-        yield f"      of which: {_times(result.waiting_seconds)}"
+        yield f"      meanwhile: {_times(result.waiting_seconds)}"
 
 
 def _times(seconds: dict[str, float]) -> str:
@@ -80,7 +84,7 @@ def _times(seconds: dict[str, float]) -> str:
 def _stage_lines(stages: list["StageSummary"]) -> Iterator[str]:
     rows = [("stage", "work left", "what it does")]
     for number, stage in enumerate(stages):
-        amount = f"{stage['work_left']:,} {stage['unit']}" if stage["work_left"] else "none"
+        amount = _counted(stage["work_left"], stage["unit"]) if stage["work_left"] else "none"
         rows.append((stage["stage"], amount if number else f"done: {amount}", stage["does"]))  # planning needs the scan
     return columns(rows)
 
@@ -99,7 +103,7 @@ def settings_rows(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
     if settings["frames"]:
         sampling += f", {settings['frames']} steps"
     elif settings["fps"]:
-        sampling += f", {settings['fps']:g} frames a second"
+        sampling += f", {settings['fps']:g} fps"
     elif sampling == "uniform":
         sampling = "each array at its own length"
     rows = [
@@ -167,7 +171,8 @@ def removal_lines(result: "Removal") -> Iterator[str]:
     if result["stream"]:
         yield f"{result['store']}: the stream {result['stream']} was dropped"
     else:
-        yield f"{result['store']}: {len(result['clips']):,} clips and {result['questions']:,} questions were erased"
+        erased = _counted(len(result["clips"]), "clips"), _counted(result["questions"], "questions")
+        yield f"{result['store']}: {' and '.join(erased)} were erased"
 
 
 def dataset_lines(datasets: list["DatasetSummary"]) -> Iterator[str]:

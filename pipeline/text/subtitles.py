@@ -35,7 +35,7 @@ _ENTITY = re.compile(r"&#?\w{1,8};")
 _WORD_TIME = re.compile(r"<\d[\d:.]+>")
 _ASS_COLUMNS = ["layer", "start", "end", "style", "name", "marginl", "marginr", "marginv", "effect", "text"]
 _ROLLING_GAP_SECONDS = 0.05
-_MOST_ROWS = 15  # on a television's screen
+_MOST_ROWS = 15  # that a television shows at once
 
 
 @dataclass
@@ -124,7 +124,7 @@ def tidy(cues: list[RawCue], name: str) -> Subtitles:
 
 
 def _marks_a_word(line: str) -> bool:
-    """As against the whole line, which is a style."""
+    """Markup around the whole line is only a style, and does not count."""
     rest, marks = _HIGHLIGHT.subn("", line, 1)
     return bool(marks and strip_markup(rest))
 

@@ -130,7 +130,7 @@ class Run:
     def claimed(self, settings: RunSettings, seen: Seen, overwrite: bool, wait_seconds: float) -> Iterator[None]:
         """Hold the folder against other trainers, with these settings in it. The lock dies with the process.
 
-        `overwrite` discards the run there, unless it is an unfinished one that this very command would make again.
+        `overwrite` discards the run there, unless it is an unfinished run with these same settings.
         """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -71,9 +71,9 @@ class Seen(Versioned, frozen=True, kw_only=True):
         return same_names and not set(ours.values()).isdisjoint(theirs.values())
 
     def scorable(self, store: Store, task: Task, split: str) -> Scorable:
-        """Leaves out what was in an earlier split (train, then val) when the run was trained, and has moved since.
+        """Leave out the questions that were in an earlier split (train, then val) when the run was trained.
 
-        What the dataset itself has in both splits is counted, since its scores are defined so, and marked as overlap.
+        Videos that the dataset itself puts in two splits still count, as in its published scores, but are marked.
         """
         questions, video, earlier = task.labelled(split), self._matcher(store), SPLITS[: SPLITS.index(split)]
         if not earlier:

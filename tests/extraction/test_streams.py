@@ -355,6 +355,20 @@ def test_imported_arrays_keep_their_lengths_beside_computed_ones(job, root, tmp_
     np.testing.assert_array_equal(store.clip("a.gif", stream="three").features, arrays["a"][[1, 3, 5]])
 
 
+def test_a_remembered_folder_that_holds_another_models_arrays_is_not_mixed_in(job, tmp_path):
+    def write(width):
+        for name in "abc":
+            np.save(tmp_path / f"f/{name}.npy", np.random.default_rng(ord(name)).random((3, width), np.float32))
+
+    (tmp_path / "f").mkdir()
+    write(4)
+    job(features=tmp_path / "f")
+    write(6)
+    with pytest.raises(InputError, match="imported from other files"):
+        job()
+    assert (job(overwrite=True).failed, open_store(job.out).clip("a.gif").features.shape) == ([], (3, 6))
+
+
 def test_the_stages_that_a_dry_run_prints_are_those_that_run(job, root, tiny):
     for change in (lambda: None, lambda: write_srt(root / "b.srt", CUES), lambda: make_gif(root / "d.gif", seed=7)):
         change()

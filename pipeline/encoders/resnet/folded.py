@@ -23,7 +23,7 @@ def _convolution(folded: Folded, device: torch.device, dtype: torch.dtype) -> Ca
     return kind(conv, weight.to(device, dtype), bias.to(device, dtype), shape)
 
 
-class _Block:
+class _ResidualBlock:
     def __init__(self, shortcut: Folded | None, path: list[Folded], device: torch.device, dtype: torch.dtype) -> None:
         self._dtype, self._shortcut = dtype, shortcut and _convolution(shortcut, device, dtype)
         *self._inner, self._last = (_convolution(folded, device, dtype) for folded in path)
@@ -55,7 +55,7 @@ class FoldedResNet:
         folders = block_folders(network, *shape)
 
         def build(number: int) -> Callable[[Tensor], Tensor]:
-            return _Block(*folders[number](), lanes.device, torch.float32 if number < fp32_blocks else dtype)
+            return _ResidualBlock(*folders[number](), lanes.device, torch.float32 if number < fp32_blocks else dtype)
 
         # oneDNN packs weights for the number of threads in force, which in a lane is one.
         with single_core_threads(lanes.count, "build", lanes.device) as pool:

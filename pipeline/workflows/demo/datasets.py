@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vqa_pipe.pipeline.workflows.demo.pictures import COLOURS, FLASH, GROUND, SHAPES, Figure, draw, write_video
 
-Row = dict[str, object]
-Maker = Callable[[Path, random.Random, Sequence[int]], list[Row]]
+QuestionCells = dict[str, object]
+Maker = Callable[[Path, random.Random, Sequence[int]], list[QuestionCells]]
 
 FRAMES = 12  # of a short clip
 _POSES = {"train": range(12), "val": range(12, 14), "test": range(14, 17)}
@@ -23,14 +23,14 @@ _SMALL_TALK = ("What a long day.", "Shall we go?", "It may rain later.", "Wait f
 _SCENE_SECONDS = 2
 
 
-def _choice(rng: random.Random, kind: str, question: str, right: str, among: Sequence[str]) -> Row:
+def _choice(rng: random.Random, kind: str, question: str, right: str, among: Sequence[str]) -> QuestionCells:
     options = rng.sample(among, len(among))
     return {"question": question, "answer": options.index(right), "task": "choice", "type": kind} | {
         f"a{number}": option for number, option in enumerate(options)
     }
 
 
-def story(video: Path, rng: random.Random, poses: Sequence[int]) -> list[Row]:
+def story(video: Path, rng: random.Random, poses: Sequence[int]) -> list[QuestionCells]:
     """Four to six subtitled scenes. One shows a figure, and two others say where something is."""
     scenes = rng.randint(4, 6)
     figure = Figure(rng.choice(SHAPES), rng.choice(list(COLOURS)), rng.choice(poses))
@@ -51,7 +51,7 @@ def story(video: Path, rng: random.Random, poses: Sequence[int]) -> list[Row]:
     ]
 
 
-def short_clip(video: Path, rng: random.Random, poses: Sequence[int]) -> list[Row]:
+def short_clip(video: Path, rng: random.Random, poses: Sequence[int]) -> list[QuestionCells]:
     """Three shapes of one colour in turn, while the light flashes one to five times."""
     colour, shapes, flashes = rng.choice(list(COLOURS)), rng.sample(SHAPES, 3), rng.randint(1, 5)
     figures = [Figure(shape, colour, rng.choice(poses)) for shape in shapes]
