@@ -137,13 +137,14 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
     weights_file: str | None  # its name, if the weights were not the published ones
     preprocess: Preprocess | None  # None for imported features
     precision: Precision
+    projected: bool = False  # into the space that an image-text model shares with text
     width: int
 
     @property
     def fingerprint(self) -> str:
         """Equal for features that were made in the same way. Runs record it, so the way to compute it is fixed."""
         values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
-        return fingerprint(*values, self.width, *([self.fps] if self.fps else []))
+        return fingerprint(*values, self.width, *filter(None, (self.fps, self.projected and "projected")))
 
     @property
     def rule(self) -> SamplingRule:

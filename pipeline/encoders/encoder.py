@@ -26,6 +26,10 @@ class Encoder(Protocol):
     def width(self) -> int:
         """The number of features for each picture."""
 
+    @property
+    def projected(self) -> bool:
+        """Whether the features are an image-text model's, projected into the space that it shares with text."""
+
     def published_weights(self) -> Path:
         """The file of its authors' weights, downloaded if need be. A store records the file's hash."""
 
@@ -57,6 +61,8 @@ def find_weights(name: str, weights: str | os.PathLike[str] | None = None) -> Pa
     encoder = find_encoder(name)
     try:
         return encoder.published_weights()
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"cannot get the weights of {name} ({type(error).__name__}): "

@@ -47,6 +47,8 @@ class Source(Protocol):
 def first_difference(stored: FrameSettings, wanted: dict[str, Any]) -> str | None:
     for name in (name for name in stored.__struct_fields__ if name in wanted and name != "weights_file"):
         if getattr(stored, name) != wanted[name]:
+            if name == "projected":
+                return f"was made by an earlier version, without the projection of {stored.backbone}"
             old, new = (
                 f"{value[:12]}..." if name == "weights_sha256" else value
                 for value in (getattr(stored, name), wanted[name])
@@ -93,10 +95,11 @@ class VideoSource:
         encoder = find_encoder(self.backbone)
         return FrameSettings(
             **self._chosen(),
+            projected=encoder.projected,
+            width=encoder.width,  # this may refuse the model, so it comes before any download
             weights_sha256=sha256(self.weights),
             weights_file=self.path.name if self.path else None,
             preprocess=encoder.preprocess,
-            width=encoder.width,
         )
 
     def _chosen(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def plan_stream(dataset: Dataset, store: Store, request: Request, name: str, cli
     if (found.todo or not metadata) and not options.dry_run:
         settings = source.settings()  # the published weights or preprocessing may have changed too
         difference = first_difference(metadata.settings, asdict(settings)) if metadata else None
-        if _is_to_be_replaced(store, name, difference, options.overwrite):
+        if _is_to_be_replaced(store, name, difference, options.overwrite, advice=""):
             stream, metadata, found = nothing, None, survey(source, options.own_share(clips), nothing)
         # Commands that start at once agree on this name, and parts that were made in any other way never join it.
         first = next((clip.sources for clip in clips if clip.sources and settings.is_unnamed_import), ())
@@ -84,10 +84,12 @@ def _plan_amendments(dataset: Dataset, store: Store, request: Request, name: str
     return StreamPlan(source, stream, stream.metadata, amendments, len(found.replaced(stream.entries)))
 
 
-def _is_to_be_replaced(store: Store, name: str, difference: str | None, overwrite: bool) -> bool:
+def _is_to_be_replaced(
+    store: Store, name: str, difference: str | None, overwrite: bool, advice: str = "give the same, "
+) -> bool:
     if difference and not overwrite:
         raise InputError(
-            f"{stream_title(store, name)} {difference}: give the same, name another --stream or --out, "
+            f"{stream_title(store, name)} {difference}: {advice}name another --stream or --out, "
             "or give --overwrite to replace it"
         )
     return bool(difference)

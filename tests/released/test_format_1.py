@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 
-from benchmarks.backbones import seeded
-from benchmarks.harness import COMMAND
+from benchmarks.backbones import cosines, seeded
+from benchmarks.harness import COMMAND, flags
+from benchmarks.media import make_gif
 from benchmarks.released import released_environment
 from tests.layouts import make_pororoqa
 from tests.reference import read_with_zarr, snapshot
@@ -173,12 +175,42 @@ def test_a_run_says_what_it_was_trained_on():
     assert (described["format_version"], described["started"]) == (1, None)
 
 
-@pytest.mark.slow
-def test_the_released_version_refuses_what_is_newer_and_leaves_it_whole(tmp_path):
+@pytest.fixture
+def environment(tmp_path):
+    """The environment in which the command is the released version."""
     try:
-        environment = released_environment(tmp_path)
+        return released_environment(tmp_path)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("needs the repository's history")
+
+
+@pytest.mark.slow
+def test_features_without_their_projection_open_and_never_mix_with_new_ones(environment):
+    name = "vit_medium_patch32_clip_224.tinyclip_laion400m"
+    torch.manual_seed(0)
+    torch.save(timm.create_model(name).state_dict(), "clip.pth")
+    make_gif(Path("new/a.gif"))
+    make_gif(Path("new/c.gif"), seed=2)
+    rows = ["video,question,answer,split", "a.gif,Which?,one,train", "a.gif,Then?,two,train", "c.gif,Which?,one,val"]
+    Path("new/questions.csv").write_text("\n".join(rows))
+    options = {"dataset": "folder", "root": "new", "out": "old.zarr", "backbone": name, "weights": "clip.pth"}
+    subprocess.run([*COMMAND, "extract", *flags(**options, frames=2)], env=environment, check=True)
+    old = open_store("old.zarr").clip("a.gif").features
+    train("old.zarr", out="old-run", epochs=1, width=8)
+    with pytest.raises(InputError, match="projected True, not False"):
+        ask("old-run", "new/a.gif", "Which?", weights="clip.pth")
+
+    make_gif(Path("new/b.gif"), seed=1)
+    with pytest.raises(InputError, match=f"without the projection of {name}: name another --stream"):
+        extract(**options)
+    np.testing.assert_array_equal(open_store("old.zarr").clip("a.gif").features, old)
+    remove("old.zarr", stream="frames")
+    extract(**options, frames=2)
+    assert cosines(old, open_store("old.zarr").clip("a.gif").features).max() < 0.5  # though they are equally wide
+
+
+@pytest.mark.slow
+def test_the_released_version_refuses_what_is_newer_and_leaves_it_whole(environment):
     update("uniform.zarr")
     train("uniform.zarr", out="new", epochs=1, width=8)
     before = snapshot(Path())

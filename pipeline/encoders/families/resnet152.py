@@ -16,6 +16,7 @@ URL = "https://download.pytorch.org/models/resnet152-394f9c45.pth"
 class ResNet152:
     preprocess = Preprocess(256, 224, "bilinear", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     width = 2048
+    projected = False
 
     def published_weights(self) -> Path:
         import torch.hub

@@ -14,6 +14,10 @@ from vqa_pipe.pipeline.encoders.weights import load_weights, read_weights
 if TYPE_CHECKING:
     from torch import nn
 
+# timm keeps an image-text model's projection where a classifier would be, and gives its width as the number of classes.
+_PROJECTION_WIDTHS = {384, 512, 640, 768, 1024, 1152, 1280}
+_TOKEN_OUTPUTS = ("", "soft", "merge")  # the values of `global_pool` that leave several tokens
+
 
 class TimmModel:
     def __init__(self, name: str, config: Any) -> None:
@@ -21,6 +25,7 @@ class TimmModel:
         if channels != 3 or height != width or config.crop_mode not in ("center", "squash") or config.crop_pct > 1:
             raise InputError(f"--backbone {name} needs preprocessing other than a resize and a square crop")
         self._name, self._config = name, config
+        self.projected = config.num_classes in _PROJECTION_WIDTHS
         self.preprocess = Preprocess(
             int(height / config.crop_pct),
             height,
@@ -34,15 +39,32 @@ class TimmModel:
     def width(self) -> int:
         import torch
 
-        with suppress(NotImplementedError, RuntimeError), torch.device("meta"):  # this makes no weights
-            return self._create().head_hidden_size
-        return self._create().head_hidden_size  # some models compute with their tensors while they are built
+        try:
+            with torch.device("meta"):  # this makes no weights
+                network = self._create()
+        except (NotImplementedError, RuntimeError):  # some models compute with their tensors while they are built
+            network = self._create()
+        if getattr(network, "global_pool", None) in _TOKEN_OUTPUTS:
+            raise InputError(
+                f"--backbone {self._name} gives a sequence of tokens, not one vector for each picture: "
+                "choose a model with a pooled output"
+            )
+        return network.num_classes or network.head_hidden_size
 
     def published_weights(self) -> Path:
-        return Path(hub_file(self._config.hf_hub_id or "", "model.safetensors"))
+        from huggingface_hub.errors import EntryNotFoundError
+
+        if not (repository := self._config.hf_hub_id):
+            where = f"download {self._config.url} and give it" if self._config.url else "give your own"
+            raise InputError(f"the weights of {self._name} are not on the Hugging Face Hub: {where} as --weights FILE")
+        try:
+            return Path(hub_file(repository, "model.safetensors"))
+        except EntryNotFoundError:
+            return Path(hub_file(repository, "pytorch_model.bin"))
 
     def network(self, weights: Path) -> "nn.Module":
-        network, state, classifier = self._create(), read_weights(weights), self._config.classifier
+        network, state = self._create(), read_weights(weights)
+        classifier = None if self.projected else self._config.classifier
         # Many of timm's model files can rename the weights that their authors published.
         rename = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
         if rename and state.keys() - network.state_dict().keys():
@@ -54,7 +76,11 @@ class TimmModel:
     def _create(self) -> Any:
         import timm
 
-        return timm.create_model(self._name, num_classes=0)
+        name = self._name
+        if "quickgelu" not in name and any("QuickGELU" in note for note in self._config.notes or ()):
+            # These weights were trained with another activation, which timm has in a second architecture.
+            name = name.replace("_clip_", "_clip_quickgelu_").partition(".")[0]
+        return timm.create_model(name, num_classes=self._config.num_classes if self.projected else 0)
 
 
 def find(name: str) -> TimmModel | None:
