@@ -13,16 +13,13 @@ def with_copies_together(dataset: Dataset, contents: Mapping[str, str]) -> list[
 
     That is the split that the tables give the video, or else that of its shortest name, the likely original.
     """
-    videos = [contents.get(question.clips[0], question.clips[0]) for question in dataset.questions]
-    pairs, splits = zip(videos, dataset.questions, strict=True), dict[str, Split]()
-    divided = {video for video, question in pairs if splits.setdefault(video, question.split) != question.split}
     by_video = defaultdict(list)
-    for video, question in zip(videos, dataset.questions, strict=True):
-        if video in divided:
-            by_video[video].append(question)
+    for question in dataset.questions:
+        by_video[contents.get(question.clips[0], question.clips[0])].append(question)
     moves: dict[str, Split] = {}
     for questions in by_video.values():
-        if ours := [question for question in questions if question.id in dataset.split_by_us]:
+        ours = [question for question in questions if question.id in dataset.split_by_us]
+        if ours and len({question.split for question in questions}) > 1:
             given = [q for q in questions if q.id not in dataset.split_by_us and not dataset.test_is_fixed]
             leader = min(given or ours, key=lambda question: (len(question.clips[0]), question.clips[0]))
             moves |= dict.fromkeys((question.id for question in ours), leader.split)
