@@ -118,7 +118,7 @@ def _extract(options: Options) -> Extraction:
         else:
             with clock.timing("load") if planned.clips_to_embed else ExitStack():
                 executor = stack.enter_context(closing(planned.place.executor()))
-            outcome, store = execute(planned, executor, clock)
+            outcome, store = execute(planned, listed, executor, clock)
     return summarise(planned, listed, outcome, store, clock)
 
 

@@ -73,8 +73,8 @@ def summarise(plan: Plan, stages: list[Stage], outcome: Outcome, store: Store | 
     reused -= {*failed, *(clip.id for each in plan.streams.values() for clip in each.survey.todo)}
     without_cues = {
         clip: entry.subtitle_problem
-        for name in (plan.request.computed if store else ())
-        for clip, entry in (store.stream(name).entries if store else {}).items()
+        for stream in (map(store.stream, plan.request.computed) if store else ())
+        for clip, entry in stream.entries.items()
         if entry.subtitle_problem
     }
     making = clock.get("embed", 0) + clock.get("import", 0)

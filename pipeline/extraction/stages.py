@@ -56,9 +56,9 @@ def stages_of(plan: Plan) -> list[Stage]:
     ]
 
 
-def execute(plan: Plan, executor: Executor, clock: Clock) -> tuple[Outcome, Store]:
+def execute(plan: Plan, stages: list[Stage], executor: Executor, clock: Clock) -> tuple[Outcome, Store]:
     """Run the stages that have work left. Returns what they did, and the store as it is afterwards."""
-    execution, todo = Execution(plan, executor), [stage for stage in stages_of(plan) if stage.work_left]
+    execution, todo = Execution(plan, executor), [stage for stage in stages if stage.work_left]
     for stage in todo:
         with clock.timing(stage.name):
             stage.run(execution)
