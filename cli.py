@@ -17,6 +17,7 @@ from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause, flag
 from vqa_pipe.pipeline.report import lines, score_lines
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_BACKBONES = "A name such as resnet50.a1_in1k, facebook/dinov2-small or r2plus1d_18"
 
 
 def _echo(line: str, err: bool = False) -> None:
@@ -55,6 +56,12 @@ word_vectors_option = click.option(
     "--word-vectors",
     metavar="NAME|FILE",
     help="glove.6B, glove.840B, a file, a spaCy model or none.  [default: the dataset's]",
+)
+text_encoder_option = click.option(
+    "--text-encoder", metavar="MODEL", help="For sentence vectors, such as sentence-transformers/all-MiniLM-L6-v2."
+)
+transcribe_option = click.option(
+    "--transcribe", metavar="MODEL", help="For cues where there are no subtitles, such as openai/whisper-small."
 )
 
 
@@ -152,8 +159,10 @@ def demo(as_json: bool, **options: Any) -> None:
 @click.option("--sampling", type=click.Choice(["midpoints", "uniform", "rate"]), help="[default: the dataset's]")
 @click.option("--frames", type=int, help="Take this many equal steps of each clip.  [default: 36]")
 @click.option("--fps", type=float, help="Take this many frames of each second.")
-@click.option("--backbone", help="resnet152, or a timm name such as resnet50.a1_in1k.  [default: resnet152]")
-@click.option("--weights", metavar="FILE", help="The backbone's state dict, in place of a download.")
+@click.option("--backbone", metavar="MODEL", help=f"{_BACKBONES}, a folder, or none.  [default: resnet152]")
+@click.option("--weights", metavar="PATH", help="The backbone's state dict or folder, in place of a download.")
+@click.option("--window-stride", type=int, help="The step between a video model's frames.  [default: the model's]")
+@click.option("--grid", type=int, metavar="N", help="Keep the last feature map, pooled to N by N.")
 @click.option("--features", metavar="PATH", help="Import features from .npy files or HDF5, in place of videos.")
 @click.option("--features-name", metavar="NAME", help="The model that made them, so that imports of one name can mix.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), help="[default: auto]")
@@ -161,6 +170,8 @@ def demo(as_json: bool, **options: Any) -> None:
 @click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
 @word_vectors_option
+@text_encoder_option
+@transcribe_option
 @click.option("--subtitle-encoding", metavar="NAME", help="Such as cp1250.  [default: detected]")
 @subtitle_language_option
 @frames_fps_option
@@ -191,12 +202,14 @@ def extract(as_json: bool, **options: Any) -> None:
 
 @cli.command()
 @click.option("--dataset", required=True, metavar="NAME|FILE", help="A dataset's name, or a TOML manifest.")
-@click.option("--backbone", default="resnet152", show_default=True, help="Or a timm name such as resnet50.a1_in1k.")
+@click.option("--backbone", default="resnet152", show_default=True, metavar="MODEL", help=f"{_BACKBONES}, or none.")
 @word_vectors_option
-@click.option("--out", metavar="DIR", help="Also copy the files here, to give as --weights and --word-vectors.")
+@text_encoder_option
+@transcribe_option
+@click.option("--out", metavar="DIR", help="Also copy them here, to give as --weights and the like.")
 @json_option
 def download(as_json: bool, **options: Any) -> None:
-    """Fetch weights and word vectors ahead of a job with no network.
+    """Fetch models and word vectors ahead of a job with no network.
 
     Example: vqa-pipe download --dataset tgif-qa
     """
@@ -363,13 +376,14 @@ def datasets(as_json: bool) -> None:
 
 @cli.command()
 @click.argument("store")
-@click.option("--format", type=click.Choice(["npy", "hdf5", "tgif-hdf5"]), required=True)
+@click.option("--format", type=click.Choice(["npy", "hdf5", "tgif-hdf5", "frames", "srt"]), required=True)
 @stream_option
+@moved_root_option
 @click.option("--out", metavar="PATH", help="[default: named for the store, in this folder]")
 @click.option("--overwrite", is_flag=True, help="Replace the export there.")
 @json_option
 def export(store: str, as_json: bool, **options: Any) -> None:
-    """Write a store's features as .npy files or as HDF5.
+    """Write a store's features as .npy or HDF5, its frames as JPEG, or its cues as SubRip.
 
     Example: vqa-pipe export stores/tgif-qa.zarr --format tgif-hdf5
     """
@@ -419,10 +433,14 @@ def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @click.argument("question")
 @click.option("--option", "options", multiple=True, metavar="TEXT", help="Once for each option of a multiple choice.")
 @click.option("--subtitles", metavar="FILE", help="[default: those beside or inside the video]")
+@transcribe_option
 @subtitle_language_option
 @frames_fps_option
 @click.option(
-    "--weights", multiple=True, metavar="FILE", help="Once for each file that the run's streams were made with."
+    "--weights",
+    multiple=True,
+    metavar="PATH",
+    help="Once for each file or folder that the run's streams were made with.",
 )
 @click.option("--word-vectors", metavar="NAME|FILE", help="The training store's, if they have moved.")
 @device_option

@@ -25,6 +25,12 @@ class Bench:
     repeats: int
     scale: float
     seed: int
+    data: Path = Path("data")
+
+    def dataset(self, name: str) -> Path:
+        if not (self.data / name).is_dir():
+            raise SystemExit(f"this case needs the dataset {name} in a folder of that name under --data")
+        return self.data.absolute() / name
 
     def count(self, usual: int) -> int:
         return max(1, round(usual * self.scale))

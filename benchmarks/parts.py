@@ -101,7 +101,9 @@ def fetching(bench: Bench) -> None:
     clips = scan(root, load_manifest("folder", sampling="midpoints")).clips
 
     def ours(clip: Clip) -> list[int]:
-        return list(fetch_frames(str(root), clip, [SamplingRule()], lambda image, _: [None])[0][0][0].frame_indices)
+        return list(
+            fetch_frames(str(root), clip, [SamplingRule()], lambda *_: [None], lambda *_: None)[0][0][0].frame_indices
+        )
 
     wanted, cores = {clip.id: ours(clip) for clip in clips}, usable_cores()
     readers: dict[str, Callable[[Clip, int], object]] = {}

@@ -31,7 +31,7 @@ def build_store(path, features, questions=(), captions=None, *, dataset="folder"
         backbone="stand-in",
         weights_sha256="0" * 64,
         weights_file=None,
-        preprocess=Preprocess(256, 224, "bilinear", (0.5,) * 3, (0.5,) * 3),
+        preprocess=Preprocess(256, 224, "bilinear", (0.5,) * 3, (0.5,) * 3, False),
         precision="auto",
         width=width,
     )

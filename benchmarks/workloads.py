@@ -51,9 +51,9 @@ def _episodes(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
     (root / "qa.json").write_text(json.dumps({"PororoQA": questions}))
 
 
-def _films(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
+def _films(bench: Bench, draw: random.Random, root: Path, kinds: int = 2) -> Iterator[Cut]:
     for number in range(bench.count(2)):
-        seconds, size = [(180, (1280, 720)), (120, (1920, 1080))][number % 2]
+        seconds, size = [(180, (1280, 720)), (120, (1920, 1080))][number % kinds]
         yield _cut(bench, draw, root / f"{number}.mp4", 24 * seconds, 24, size)
         starts = [start + draw.random() for start in range(0, seconds - 3, 3)]
         write_srt(
@@ -75,6 +75,7 @@ MAKERS: dict[str, Callable[[Bench, random.Random, Path], Iterator[Cut]]] = {
     "tgif": partial(_gifs, count=200, shortest=10),
     "episodes": _episodes,
     "films": _films,
+    "films-720p": partial(_films, kinds=1),
     "clips": _clips,
     "short": _short,
 }

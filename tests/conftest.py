@@ -10,7 +10,7 @@ from vqa_pipe.pipeline import extract
 SLOW_FILES = [
     *"executors/ test_faults test_mirror test_exchange test_more test_frames test_fuzz test_package".split(),
     *"test_features test_modern test_devices test_learning test_runs test_evaluation test_pages".split(),
-    *"test_streams test_joined_streams test_rewrite".split(),
+    *"test_streams test_joined_streams test_rewrite test_hub test_motion test_grids test_sentences test_speech".split(),
 ]
 
 

@@ -82,6 +82,8 @@ def local_devices(device: str) -> list[str]:
 
     Each of several GPUs is tried by its own worker, since a kernel run from here would hold some of its memory.
     """
+    if device == "cpu":
+        return [device]
     import torch
 
     names = device.replace(" ", "").split(",")

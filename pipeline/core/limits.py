@@ -3,6 +3,8 @@
 FRAME_PIXELS = 8192 * 8192
 FRAMES_PER_FILE = 2_000_000
 SLOTS_PER_CLIP = 50_000
+VALUES_PER_CLIP = 2**29  # of its features in one stream, which are held in memory until they are written
+GRID_SIDE = 64
 SENTENCE_CHARACTERS = 10_000
 SUBTITLE_LINES = 500_000
 SUBTITLE_BYTES = 32 * 2**20

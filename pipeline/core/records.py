@@ -1,11 +1,13 @@
 """The plain records that pass between stages."""
 
+import math
 from collections import Counter
 from typing import Any, Literal, TypedDict
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.hashing import fingerprint
 
 Sampling = Literal["midpoints", "uniform", "rate"]
@@ -13,6 +15,8 @@ Split = Literal["train", "val", "test"]
 Precision = Literal["auto", "fp32", "int8"]
 Decoder = Literal["pyav", "decord"]
 DEFAULT_STREAM = "frames"
+SPEECH = "_speech"  # the stream that holds transcripts; it has no rows, and no user's stream can have its name
+NO_BACKBONE = "none"
 STREAM_NAME = r"^[a-z0-9][a-z0-9_-]{0,39}\Z"  # it names a folder, also where letter case makes no difference
 # How the `backbone` of imported features begins, with --features-name and without it.
 NAMED_IMPORT, UNNAMED_IMPORT = "imported as ", "imported from "
@@ -61,6 +65,7 @@ class Clip(Struct, frozen=True, gc=False):
     subtitle_problem: str | None = None  # why its subtitles cannot be used; only midpoint sampling needs them
     missing: bool = False  # the problem is that a file is not there
     track: Track | None = None
+    transcribed_by: str | None = None  # the model that made its cues from speech
 
     @property
     def captions(self) -> tuple[str, ...]:
@@ -108,15 +113,18 @@ class Dataset(Struct):
     passed_over: dict[str, str] = {}  # the reason for each file under the root that was not read
 
 
-class Preprocess(Struct, frozen=True):
-    """A backbone's published way from a picture to its input."""
+class Preprocess(Struct, frozen=True, omit_defaults=True):
+    """A backbone's published way from a picture to its input. Fingerprints cover it, so new fields need defaults."""
 
     resize: int  # the short side, in pixels
     crop: int
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    squash: bool = False  # resize both sides, whatever their ratio
+    squash: bool  # resize both sides, whatever their ratio
+    squash_width: int | None = None  # the width to resize to, if it is not the height
+    resizer: Literal["pillow", "int16", "aliased"] = "pillow"  # the last two are torch's, in `media.resize`
+    round_down: bool = False  # where a crop cannot be centred exactly; otherwise the offset is rounded to even
 
 
 class SamplingRule(Struct, frozen=True):
@@ -124,6 +132,9 @@ class SamplingRule(Struct, frozen=True):
 
     steps: int | None = None
     fps: float | None = None
+    window: int = 1  # each slot takes this many frames around its own
+    window_stride: int = 1
+    most_slots: int = limits.SLOTS_PER_CLIP
 
 
 class FrameSettings(Struct, frozen=True, kw_only=True):
@@ -133,22 +144,42 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
     frames: int | None  # steps for each clip under uniform sampling; None if imported arrays keep their lengths
     fps: float | None = None  # under `rate` sampling
     backbone: str
+    revision: str | None = None  # the commit of a model on the Hugging Face Hub
+    window: int | None = None  # the frames that a video model takes for each row
+    window_stride: int | None = None
+    grid: int | None = None  # each row is [grid, grid, width]
     weights_sha256: str
     weights_file: str | None  # its name, if the weights were not the published ones
     preprocess: Preprocess | None  # None for imported features
     precision: Precision
     projected: bool = False  # into the space that an image-text model shares with text
+    text_tower: bool = False  # the model also puts sentences into that space
     width: int
 
     @property
     def fingerprint(self) -> str:
         """Equal for features that were made in the same way. Runs record it, so the way to compute it is fixed."""
         values = self.sampling, self.frames, self.backbone, self.weights_sha256, self.preprocess, self.precision
-        return fingerprint(*values, self.width, *filter(None, (self.fps, self.projected and "projected")))
+        window, grid = self.window and (self.window, self.window_stride), self.grid and {"grid": self.grid}
+        return fingerprint(*values, self.width, *filter(None, (self.fps, self.projected and "projected", window, grid)))
+
+    @property
+    def pinned_backbone(self) -> str:
+        """The name that gives this very model again, whatever has since been pushed to its repository."""
+        return f"{self.backbone}@{self.revision}" if self.revision else self.backbone
 
     @property
     def rule(self) -> SamplingRule:
-        return SamplingRule(self.frames, self.fps)
+        most_slots = min(limits.SLOTS_PER_CLIP, limits.VALUES_PER_CLIP // max(1, self.row_values))
+        return SamplingRule(self.frames, self.fps, self.window or 1, self.window_stride or 1, most_slots)
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.grid, self.grid, self.width) if self.grid else (self.width,)
+
+    @property
+    def row_values(self) -> int:
+        return math.prod(self.row_shape)
 
     @property
     def row_per_caption(self) -> bool:
@@ -168,6 +199,19 @@ class FrameSettings(Struct, frozen=True, kw_only=True):
         return "float32" if self.precision == "fp32" else "float16"
 
 
+class TextModel(Struct, frozen=True):
+    """A model that turns sentences into vectors."""
+
+    source: str  # a folder, or `owner/model@revision`
+    weights_sha256: str
+    precision: Precision = "auto"
+
+    @property
+    def identity(self) -> tuple[str, Precision]:
+        """Equal for models whose vectors may mix."""
+        return self.weights_sha256, self.precision
+
+
 class VideoStats(Struct, frozen=True, gc=False, omit_defaults=True):
     """What decoding showed of a clip, kept so that mistakes can be spotted without the videos."""
 
@@ -178,10 +222,11 @@ class VideoStats(Struct, frozen=True, gc=False, omit_defaults=True):
     source_seconds: tuple[float, ...] = ()  # the length of each file, in a clip of several
 
 
-class Slots(Struct, frozen=True):
-    """Which frame each row of a clip's features is."""
+class Slots(Struct, frozen=True, omit_defaults=True):
+    """Which frame each row of a clip's features is. The clip's checksum covers this record too."""
 
     files: tuple[str, ...]
     file_indices: tuple[int, ...]
     frame_indices: tuple[int, ...]
     times: tuple[float | None, ...]  # seconds in its file; None for a folder of frames with no rate
+    transcript: tuple[Cue, ...] = ()  # in the stream `SPEECH`, in place of rows

@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.core.hub import is_model_folder
 from vqa_pipe.pipeline.core.records import STREAM_NAME, Precision, Sampling, Split
 from vqa_pipe.pipeline.core.text_files import COMMON_ENCODINGS, read_toml
 
@@ -33,6 +34,8 @@ class StreamOptions(Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     fps: PerSecond | None = None
     backbone: str | None = None
     weights: str | None = None
+    window_stride: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    grid: Annotated[int, Meta(ge=0, le=limits.GRID_SIDE)] | None = None  # 0 asks for pooled features
     precision: Precision | None = None
     features: str | None = None
     features_name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
@@ -73,6 +76,8 @@ class Manifest(Struct, frozen=True, forbid_unknown_fields=True):
     frames: Steps = 36
     fps: PerSecond | None = None
     word_vectors: str = "none"
+    text_encoder: str | None = None
+    transcribe: str | None = None
     encodings: Annotated[tuple[str, ...], Meta(min_length=1)] = COMMON_ENCODINGS
     subtitle_encoding: str | None = None
     subtitle_language: str | None = None
@@ -127,8 +132,9 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
         raise InputError(f"{path}: `reader` must be one of: {', '.join(shipped)}")
     base = read_toml(shipped[reader])
     table["name"] = unicodedata.normalize("NFC", str(table.get("name", path.stem)))  # macOS stores accents apart
-    if isinstance(vectors := table.get("word_vectors"), str) and os.path.exists(path.parent / vectors):
-        table["word_vectors"] = str(path.parent / vectors)
+    for key in ("word_vectors", "text_encoder", "transcribe"):
+        if isinstance(name := table.get(key), str) and name and os.path.exists(path.parent / name):
+            table[key] = os.path.abspath(path.parent / name)
     try:
         manifest = msgspec.convert(_merged(base, table), Manifest, strict=False)
         manifest = replace(manifest, streams={name: _beside(path, own) for name, own in manifest.streams.items()})
@@ -144,7 +150,9 @@ def load_manifest(dataset: str, **overrides: object) -> Manifest:
 def _beside(manifest: Path, stream: StreamOptions) -> StreamOptions:
     """A path in a manifest is taken from the manifest's own folder."""
     paths = {key: os.path.expanduser(path) for key in ("weights", "features") if (path := getattr(stream, key))}
-    return replace(stream, **{key: str(manifest.parent / path) for key, path in paths.items()})
+    if stream.backbone and is_model_folder(manifest.parent / stream.backbone):
+        paths["backbone"] = stream.backbone
+    return replace(stream, **{key: os.path.abspath(manifest.parent / path) for key, path in paths.items()})
 
 
 def _merged(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:

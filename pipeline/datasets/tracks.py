@@ -27,19 +27,20 @@ _LANGUAGES = {
 _SHORT_CODES = {long: short for short, longs in _LANGUAGES.items() for long in longs.split()}
 
 
+def language_code(tag: str) -> str:
+    """`en` for `en-GB`, `eng` or `English`."""
+    language = tag.lower().replace("_", "-").replace(".", "-").partition("-")[0]
+    return _SHORT_CODES.get(language, language)
+
+
 def choose_language(tags: dict[str, str], wanted: str | None) -> str:
     """The one key of `tags` (a file or track, with its language tag) to read."""
-
-    def code(tag: str) -> str:
-        language = tag.lower().replace("_", "-").replace(".", "-").partition("-")[0]
-        return _SHORT_CODES.get(language, language)
-
     names = list(tags)
     if wanted:
         names = (
             [name for name in names if tags[name].lower() == wanted.lower()]
-            or [name for name in names if code(tags[name]) == code(wanted)]
-            or [name for name in names if code(tags[name]) in ("", "und")]
+            or [name for name in names if language_code(tags[name]) == language_code(wanted)]
+            or [name for name in names if language_code(tags[name]) in ("", "und")]
         )
     if len(names) == 1:
         return names[0]

@@ -11,7 +11,7 @@ import numpy as np
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.encoders.embedder import Embedder
 
-_REMEMBERED_PICTURES = 8192
+_REMEMBERED_PICTURES, _REMEMBERED_VALUES = 8192, 2**24
 
 
 @dataclass
@@ -35,8 +35,25 @@ class PendingFeatures(NamedTuple):
         return self.batch.future.result()[self.position]
 
 
+class NoModel:
+    """A `Batcher` for a stream of sampling alone, whose rows have no values and are ready at once."""
+
+    def __init__(self) -> None:
+        self._batch = _Batch(future=(future := Future[np.ndarray]()))
+        future.set_result(np.empty((1, 0), np.float32))
+
+    def add(self, digest: bytes, crop: np.ndarray) -> PendingFeatures:
+        return PendingFeatures(self._batch, 0)
+
+    def flush(self) -> None:
+        """Nothing is ever waiting."""
+
+    drain = flush
+
+
 class Batcher:
-    def __init__(self, embedder: "Embedder") -> None:
+    def __init__(self, embedder: "Embedder", row_values: int) -> None:
+        self._most_remembered = min(_REMEMBERED_PICTURES, _REMEMBERED_VALUES // row_values)
         self._embedder, self._open = embedder, _Batch()
         self._recent: OrderedDict[bytes, PendingFeatures] = OrderedDict()
         self._running: deque[Future[np.ndarray]] = deque()
@@ -49,7 +66,7 @@ class Batcher:
             self._recent.move_to_end(digest)
             return self._recent[digest]
         row = self._recent[digest] = PendingFeatures(self._open, len(self._open.crops))
-        if len(self._recent) > _REMEMBERED_PICTURES:
+        if len(self._recent) > self._most_remembered:
             self._recent.popitem(last=False)
         self._open.crops.append(crop)
         if len(self._open.crops) >= self._embedder.batch_size:

@@ -1,9 +1,11 @@
-"""Crops to features, in the fastest precision mode that is seen to agree with fp32."""
+"""Crops, sentences or sounds to features, in the fastest precision mode that is seen to agree with fp32."""
 
 import logging
+import math
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from vqa_pipe.pipeline.core.errors import cause
 from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.lanes import Lanes
 from vqa_pipe.pipeline.encoders.networks import Networks
-from vqa_pipe.pipeline.encoders.precision import FP32, PLAIN_FP32, PrecisionMode
+from vqa_pipe.pipeline.encoders.precision import CHECK_COSINE, CHECK_RESNET_COSINE, FP32, PLAIN_FP32, PrecisionMode
 from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
 
 log = logging.getLogger(__name__)
@@ -27,8 +29,13 @@ class Embedder:
     `modes` lists the fastest first. A mode that disagrees, fails or overflows gives way to the next.
     """
 
-    def __init__(self, backbone: Backbone, modes: Sequence[PrecisionMode], lanes: Lanes) -> None:
-        self._reference = PLAIN_FP32 if is_plain_resnet(backbone.network) else FP32  # only ResNets are rebuilt
+    def __init__(
+        self, backbone: Backbone, modes: Sequence[PrecisionMode], lanes: Lanes, cosine: float | None = None
+    ) -> None:
+        """`cosine` is what a mode with 16 bits must reach, if not the usual."""
+        is_resnet, self._input_cost = is_plain_resnet(backbone.network), backbone.input_cost
+        self._cosine = cosine or (CHECK_RESNET_COSINE if is_resnet else CHECK_COSINE)
+        self._reference = PLAIN_FP32 if is_resnet else FP32  # only ResNets are rebuilt
         self._modes = list(dict.fromkeys([*modes, self._reference]))
         self.lanes, self._networks = lanes, Networks(backbone, lanes)
         self.used: set[str] = set()  # the modes of the features returned so far
@@ -39,22 +46,25 @@ class Embedder:
     def batch_size(self) -> int:
         return self._networks.batch_size
 
-    def submit(self, crops: Sequence[np.ndarray]) -> Future[np.ndarray]:
-        """uint8 [side, side, 3] crops to float32 [crops, width]."""
-        return self.lanes.submit(self._embed, crops)
+    def submit(self, inputs: Sequence[Any]) -> Future[np.ndarray]:
+        """`embed`, on a lane that is free."""
+        return self.lanes.submit(self.embed, inputs)
 
     def _frames_to_check(self) -> int:
         mode = self._modes[0]
-        return 0 if mode == self._reference else _CHECKED_FP32_FRAMES if mode == FP32 else CHECKED_FRAMES
+        if mode in (self._reference, FP32):
+            return 0 if mode == self._reference else _CHECKED_FP32_FRAMES
+        return math.ceil(CHECKED_FRAMES / self._input_cost)
 
-    def _embed(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+    def embed(self, inputs: Sequence[Any]) -> np.ndarray:
+        """Inputs, such as uint8 [side, side, 3] crops, to float32 [inputs, values]. It must be called in a lane."""
         while True:
             with self._check_ended:
-                mode, checked = self._modes[0], min(self._unchecked, len(crops))
+                mode, checked = self._modes[0], min(self._unchecked, len(inputs))
                 self._unchecked -= checked
                 self._checks_running += bool(checked)
             try:
-                features = self._attempt(mode, crops, checked)
+                features = self._attempt(mode, inputs, checked)
             finally:
                 with self._check_ended:
                     self._checks_running -= bool(checked)
@@ -74,16 +84,16 @@ class Embedder:
             self._networks.free_source()
         self._networks.free(PLAIN_FP32 if self._modes[0] == FP32 else self._reference)
 
-    def _attempt(self, mode: PrecisionMode, crops: Sequence[np.ndarray], checked: int) -> np.ndarray | None:
+    def _attempt(self, mode: PrecisionMode, inputs: Sequence[Any], checked: int) -> np.ndarray | None:
         """The features, of which the first `checked` are compared with fp32. None means that the mode was dropped."""
         if mode == self._reference:
-            return self._networks.run(mode, crops)
+            return self._networks.run(mode, inputs)
         try:
-            features = self._networks.run(mode, crops)
+            features = self._networks.run(mode, inputs)
             fault = None if np.isfinite(features).all() else "features that are not finite"
             if checked and not fault:
-                exact = self._networks.run(self._reference, crops[:checked], checked)
-                fault = mode.accuracy_error(features[:checked], exact)
+                exact = self._networks.run(self._reference, inputs[:checked], checked)
+                fault = mode.accuracy_error(features[:checked], exact, self._cosine)
         except RuntimeError as error:
             if is_out_of_memory(error):  # the safer modes need even more
                 raise

@@ -1,5 +1,7 @@
 """Lanes: the threads that run batches on a device. Any number of backbones can share them."""
 
+import ctypes
+import platform
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +40,14 @@ def single_core_threads(count: int, name: str, device: torch.device) -> ThreadPo
     return pool
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the memory of one layer's output for the next. Dask's settings make it return that each time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+
+
 class Lanes:
     """On a CPU each lane has one core to itself, so no core waits for another, or for one that a decoder is using.
 
@@ -45,6 +55,7 @@ class Lanes:
     """
 
     def __init__(self, device: torch.device, cores: int) -> None:
+        _keep_freed_memory()
         self.device, self.on_gpu = device, device.type == "cuda"
         self.device_name = torch.cuda.get_device_name(device) if self.on_gpu else "cpu"
         self.place = self.device_name  # tells one machine's GPUs apart, also for workers that each see only their own
@@ -58,20 +69,23 @@ class Lanes:
         self.submit = self._pool.submit
 
     @torch.inference_mode()
-    def run(self, network: Callable[[Tensor], Tensor], crops: Sequence[np.ndarray], size: int) -> np.ndarray:
-        """Run one batch in the calling lane. It is padded to `size`, as each new shape makes torch choose kernels."""
-        own, shape = self._own, crops[0].shape
-        if not hasattr(own, "buffers"):
-            own.buffers, own.stream = {}, torch.cuda.Stream(self.device) if self.on_gpu else None
-        if shape not in own.buffers:
-            own.buffers[shape] = torch.zeros((self.batch_size, *shape), dtype=torch.uint8, pin_memory=self.on_gpu)
-        np.stack(crops, out=own.buffers[shape].numpy()[: len(crops)])
+    def run(self, compute: Callable[[], Tensor]) -> np.ndarray:
+        """Compute one batch in the calling lane."""
         with ExitStack() as stack:
             if self.on_gpu:
-                stack.enter_context(torch.cuda.stream(own.stream))
+                if not hasattr(self._own, "stream"):
+                    self._own.stream = torch.cuda.Stream(self.device)
+                stack.enter_context(torch.cuda.stream(self._own.stream))
                 stack.enter_context(true_fp32())
-            pixels = own.buffers[shape][:size].to(self.device, non_blocking=True)
-            return network(pixels)[: len(crops)].float().cpu().numpy()
+            return compute().float().cpu().numpy()
+
+    def stacked(self, crops: Sequence[np.ndarray], size: int) -> Tensor:
+        """uint8 arrays as a batch on the device, padded to `size`, as each new shape makes torch choose kernels."""
+        buffers, shape = self._own.__dict__.setdefault("buffers", {}), crops[0].shape
+        if len(buffers.get(shape, ())) < size:
+            buffers[shape] = torch.zeros((size, *shape), dtype=torch.uint8, pin_memory=self.on_gpu)
+        np.stack(crops, out=buffers[shape].numpy()[: len(crops)])
+        return buffers[shape][:size].to(self.device, non_blocking=True)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -4,6 +4,9 @@ import copy
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,34 +16,35 @@ from vqa_pipe.pipeline.core.devices import is_out_of_memory
 from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.lanes import Lanes
 from vqa_pipe.pipeline.encoders.precision import PrecisionMode
+from vqa_pipe.pipeline.encoders.rerouting import ThroughOneDNN
+from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.encoders.resnet.folded import FoldedResNet
 from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
 
 log = logging.getLogger(__name__)
-Network = Callable[[Tensor], Tensor]
+Network = Callable[[Any], Tensor]
 
 
 class Networks:
     """Each mode's network is built when it is first needed, and all lanes share its weights."""
 
     def __init__(self, backbone: Backbone, lanes: Lanes) -> None:
-        self._source, self._side, self._lanes = backbone.network, backbone.preprocess.crop, lanes
-        self._shift, self._scale = (
-            255 * torch.tensor(values, device=lanes.device)
-            for values in (backbone.preprocess.mean, backbone.preprocess.std)
-        )
+        self._source, self._preprocess, self._grid = backbone.network, backbone.preprocess, backbone.grid
+        if self._preprocess:
+            levels = 255 * torch.tensor([self._preprocess.mean, self._preprocess.std], device=lanes.device)
+            self._shift, self._scale = levels
         self._built: dict[PrecisionMode, Network] = {}
-        self._building = threading.Lock()
-        self.batch_size = lanes.batch_size
+        self._lanes, self._building = lanes, threading.Lock()
+        self.batch_size = max(1, int(lanes.batch_size / backbone.input_cost))
 
-    def run(self, mode: PrecisionMode, crops: Sequence[np.ndarray], most: int | None = None) -> np.ndarray:
-        """The features of uint8 crops, in batches of up to `most`. Batches are halved whenever memory runs out."""
+    def run(self, mode: PrecisionMode, inputs: Sequence[Any], most: int | None = None) -> np.ndarray:
+        """[inputs, values], in batches of up to `most`. Batches are halved whenever memory runs out."""
         done: list[np.ndarray] = []
-        while crops:
+        while inputs:
             size = min(self.batch_size, most or self.batch_size)
             try:
-                done.append(self._lanes.run(self.get(mode), crops[:size], size))
-                crops = crops[size:]
+                done.append(self._lanes.run(partial(self._features, self.get(mode), inputs[:size], size)))
+                inputs = inputs[size:]
             except RuntimeError as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
@@ -49,15 +53,14 @@ class Networks:
         return np.concatenate(done)
 
     def get(self, mode: PrecisionMode) -> Network:
-        """The network from uint8 [batch, side, side, 3] to features."""
         if network := self._built.get(mode):
             return network
         with self._building:
             if (network := self._built.get(mode)) is None:
-                built = self._build(mode)
+                network = self._build(mode)
                 if self._lanes.on_gpu:
                     torch.cuda.synchronize(self._lanes.device)  # every lane's stream must find the weights in place
-                network = self._built[mode] = lambda pixels: built(self._normalised(pixels))
+                self._built[mode] = network
             return network
 
     def free(self, mode: PrecisionMode) -> None:
@@ -67,20 +70,37 @@ class Networks:
         """Free the weights as they were loaded. No other mode can be built afterwards."""
         self._source = torch.nn.Identity()
 
+    def _features(self, network: Network, inputs: Sequence[Any], size: int) -> Tensor:
+        if not self._preprocess:
+            return network(inputs)
+        found = network(self._normalised(self._lanes.stacked(inputs, size)))[: len(inputs)]
+        if self._grid:
+            return torch.nn.functional.adaptive_avg_pool2d(found.float(), self._grid).permute(0, 2, 3, 1).flatten(1)
+        return found.mean((2, 3), dtype=torch.float32) if found.ndim == 4 else found  # a rebuilt ResNet gives its map
+
     def _normalised(self, pixels: Tensor) -> Tensor:
-        return (pixels - self._shift).div_(self._scale).permute(0, 3, 1, 2)
+        return (pixels - self._shift).div_(self._scale).movedim(-1, 1)
 
     def _build(self, mode: PrecisionMode) -> Network:
-        network, device = self._source, self._lanes.device
-        if mode.plain and not self._lanes.on_gpu:
-            return network
-        if is_plain_resnet(network) and not mode.plain:
-            shape = (self.batch_size, self._side)
-            return FoldedResNet(network, shape, mode.dtype, mode.fp32_blocks, self._lanes, self._normalised)
-        moved = copy.deepcopy(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return moved if mode.dtype == torch.float32 else lambda x: _autocast(moved, x, mode.dtype)
+        network, lanes = self._source, self._lanes
+        if self._preprocess and is_plain_resnet(network) and not mode.plain:
+            shape = (self.batch_size, self._preprocess.crop)
+            return FoldedResNet(network, shape, mode.dtype, mode.fp32_blocks, lanes, self._normalised)
+        if lanes.on_gpu:
+            network = copy.deepcopy(network).to(lanes.device)
+            torch.nn.utils.convert_conv2d_weight_memory_format(network, torch.channels_last)
+        context = computing_in(mode.dtype, lanes.device)
+
+        def run(inputs: Any) -> Tensor:
+            with context():
+                return network(inputs)
+
+        return network if mode.plain else run
 
 
-def _autocast(network: Network, x: Tensor, dtype: torch.dtype) -> Tensor:
-    with torch.autocast(x.device.type, dtype):
-        return network(x)
+def computing_in(dtype: torch.dtype, device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """It gives the context in which any network runs fastest in this number type."""
+    if device.type == "cpu" and onednn.has_linear(dtype):
+        rerouted = ThroughOneDNN(dtype)
+        return lambda: rerouted
+    return nullcontext if dtype == torch.float32 else partial(torch.autocast, device.type, dtype)

@@ -14,7 +14,8 @@ from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
 log = logging.getLogger(__name__)
 
 # The promises are 0.9995 on every frame, and 0.99 on average for int8. Frames that are not checked need a margin.
-CHECK_COSINE, CHECK_INT8_COSINE = 0.9997, 0.992
+# A transformer needs a wider one than a ResNet, since its rare frames are up to six times as far off as its usual ones.
+CHECK_RESNET_COSINE, CHECK_COSINE, CHECK_INT8_COSINE = 0.9997, 0.9999, 0.992
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
 
@@ -27,14 +28,14 @@ class PrecisionMode(NamedTuple):
         blocks = "1 block" if self.fp32_blocks == 1 else f"{self.fp32_blocks} blocks"
         return "plain " * self.plain + _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
 
-    def accuracy_error(self, features: np.ndarray, exact: np.ndarray) -> str | None:
+    def accuracy_error(self, features: np.ndarray, exact: np.ndarray, least: float) -> str | None:
         """How far its features are from those of fp32 for the same frames, if that is too far."""
         features, exact = features.astype(float), exact.astype(float)
         norms = np.linalg.norm(features, axis=1) * np.linalg.norm(exact, axis=1)
         cosines = np.where((features == exact).all(1), 1, (features * exact).sum(1) / np.maximum(norms, 1e-30))
-        found, least = (
-            (cosines.mean(), CHECK_INT8_COSINE) if self.dtype == torch.int8 else (cosines.min(), CHECK_COSINE)
-        )
+        found = cosines.min()
+        if self.dtype == torch.int8:
+            found, least = cosines.mean(), CHECK_INT8_COSINE
         return None if found >= least else f"cosine {found:.5f} to fp32"
 
 

@@ -7,23 +7,38 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vqa_pipe.pipeline.core.errors import InputError, cause
+from vqa_pipe.pipeline.core.hub import defining_files
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
 def sha256(path: Path) -> str:
+    """Of a file, or of the files that define the model in a folder."""
+    if path.is_dir():
+        return hashlib.sha256("".join(map(sha256, defining_files(path))).encode()).hexdigest()
     try:
         return _sha256(path, (status := path.stat()).st_size, status.st_ino, status.st_ctime_ns)
     except OSError as error:
         raise InputError(f"{path}: {cause(error)}") from None
 
 
-@lru_cache(16)
+@lru_cache(256)
 def _sha256(path: Path, *version: object) -> str:
     """Planning and then the engine ask for the same hash, and the file may have gigabytes."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def torchvision_weights(url: str) -> Path:
+    """The file in torch's cache, downloaded if need be. The address ends in the start of its hash."""
+    import torch.hub
+
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+    return path
 
 
 def read_weights(path: Path) -> dict[str, "Tensor"]:

@@ -27,7 +27,12 @@ def with_dialogue(entry: ClipEntry, clip: Clip, sampling: Sampling) -> ClipEntry
         except ClipError as error:
             captions, problem = (), str(error)
     return replace(
-        entry, captions=captions, cue_times=times[: len(captions)], subtitle_problem=problem, track=clip.track
+        entry,
+        captions=captions,
+        cue_times=times[: len(captions)],
+        subtitle_problem=problem,
+        track=clip.track,
+        transcribed_by=clip.transcribed_by,
     )
 
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.errors import Stopped, cause
 from vqa_pipe.pipeline.core.records import Clip, Decoder
-from vqa_pipe.pipeline.encoders.batcher import Batcher, PendingFeatures
-from vqa_pipe.pipeline.extraction.engine import Engine
+from vqa_pipe.pipeline.encoders.batcher import Batcher, NoModel, PendingFeatures
+from vqa_pipe.pipeline.extraction.engine import Engine, made_with
 from vqa_pipe.pipeline.extraction.parts import Outcome, PartBuffer, Stored
 from vqa_pipe.pipeline.extraction.sources import video_plan_fingerprint
-from vqa_pipe.pipeline.media.pool import Pictures
-from vqa_pipe.pipeline.media.worker import Decoded, DecodeRequest, Finished
+from vqa_pipe.pipeline.media.pool import Arrays
+from vqa_pipe.pipeline.media.requests import Decoded, DecodeRequest
+from vqa_pipe.pipeline.media.worker import Finished
 from vqa_pipe.pipeline.store.writer import NewRows, PartWriter
 
 _MOST_WAITING_CLIPS = 256
@@ -39,12 +39,14 @@ class EmbedClips:
 
     def __call__(self, engine: Engine) -> Outcome:
         outcome, todo = Outcome(), {each.clip.id: each for each in self.todo}
-        batchers = {embedder: Batcher(embedder) for embedder in engine.embedders.values()}
+        embedders = engine.embedders
+        batchers = {each: Batcher(each, self.writers[name].settings.row_values) for name, each in embedders.items()}
         try:
             with ExitStack() as stack:
                 streams = {}
-                for name, embedder in engine.embedders.items():
-                    feed = _StreamFeed(self, self.writers[name], batchers[embedder], engine, outcome)
+                for name in engine.streams:
+                    batcher = batchers[embedders[name]] if name in embedders else NoModel()
+                    feed = _StreamFeed(self, self.writers[name], batcher, engine, outcome)
                     streams[name] = stack.enter_context(closing(feed))
                 events = stack.enter_context(engine.decoders()).decode(self._requests(engine.cores))
                 for event in outcome.seconds.waiting("waiting for decoders", stack.enter_context(closing(events))):
@@ -54,11 +56,11 @@ class EmbedClips:
                 for batcher in batchers.values():
                     batcher.drain()
         except RuntimeError as error:  # how torch reports a device's faults
-            raise Stopped(f"the model failed on {engine.lanes.device}: {cause(error)}") from error
+            raise Stopped(f"the model failed on {engine.device}: {cause(error)}") from error
         for embedder, batcher in batchers.items():
             outcome.computed += batcher.computed
             outcome.seconds.add({"waiting for the model": batcher.waited_seconds})
-            outcome.ran_on |= {f"{engine.lanes.place}, {mode}" for mode in embedder.used}
+            outcome.ran_on |= {f"{embedder.lanes.place}, {mode}" for mode in embedder.used}
         return outcome
 
     def _requests(self, cores: int) -> list[DecodeRequest]:
@@ -74,12 +76,12 @@ class EmbedClips:
 
 
 def _take(
-    event: Pictures | Finished | None, streams: dict[str, "_StreamFeed"], todo: dict[str, ClipToDo], outcome: Outcome
+    event: Arrays | Finished | None, streams: dict[str, "_StreamFeed"], todo: dict[str, ClipToDo], outcome: Outcome
 ) -> None:
-    if isinstance(event, Pictures):
-        for name, digest, crop in event.crops:
+    if isinstance(event, Arrays):
+        for (name, digest), crop in event.labelled:
             streams[name].add_picture(event.clip_id, digest, crop)
-        task_context().report(len(event.crops), 0)
+        task_context().report(len(event.labelled), 0)
     elif isinstance(event, Finished):
         repeats = sum(streams[name].end_clip(todo[event.clip_id], result) for name, result in event.results.items())
         task_context().report(repeats, 1)
@@ -92,23 +94,14 @@ class _StreamFeed:
     """One stream's clips on their way from the decoders, through the model, to the store."""
 
     def __init__(
-        self, task: EmbedClips, writer: PartWriter, batcher: Batcher, engine: Engine, outcome: Outcome
+        self, task: EmbedClips, writer: PartWriter, batcher: Batcher | NoModel, engine: Engine, outcome: Outcome
     ) -> None:
-        self._name, self._settings, self._batcher, self._started = (
-            writer.stream,
-            writer.settings,
-            batcher,
-            engine.started,
-        )
+        self._name, self._settings = writer.stream, writer.settings
+        self._batcher, self._started = batcher, engine.started
         self._decoding: defaultdict[str, dict[bytes, PendingFeatures]] = defaultdict(dict)  # by clip and picture
         self._waiting: deque[tuple[ClipToDo, Decoded, list[PendingFeatures]]] = deque()  # for the model
-        embedder = engine.embedders[self._name]
-
-        def made_with() -> dict[str, str]:
-            run = {"device": engine.lanes.device_name, "arithmetic": "; ".join(sorted(embedder.used))}
-            return run | {"decoder": task.decoder} | engine.versions
-
-        self._parts = PartBuffer(writer, outcome, task.root, made_with)
+        embedder = engine.embedders.get(self._name)
+        self._parts = PartBuffer(writer, outcome, task.root, lambda: made_with(embedder) | {"decoder": task.decoder})
 
     def add_picture(self, clip_id: str, digest: bytes, crop: np.ndarray) -> None:
         self._decoding[clip_id][digest] = self._batcher.add(digest, crop)
@@ -138,11 +131,10 @@ class _StreamFeed:
         while self._waiting and all(row.is_ready() for row in reversed(self._waiting[0][2])):
             (clip, stored), decoded, rows = self._waiting.popleft()
             with np.errstate(over="ignore"):
-                features = np.stack([row.features() for row in rows]).astype(self._settings.dtype)
+                features = np.stack([row.features() for row in rows], dtype=self._settings.dtype)
             if np.isfinite(features).all():
                 plan = video_plan_fingerprint(clip, self._settings.sampling)
-                new = NewRows.of(features, decoded.slots, plan, decoded.stamp, decoded.content)
-                self._parts.add(clip, NewRows(new.features, replace(new.entry, stats=decoded.stats, size=decoded.size)))
+                self._parts.add(clip, NewRows.of(features, decoded.slots, plan, *decoded.files, decoded.stats))
             else:
                 reason = (
                     f"its features are not finite in {self._settings.dtype}: check --weights, or give --precision fp32"

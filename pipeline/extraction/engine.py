@@ -1,12 +1,11 @@
 """A process's models and decoders, which serve any number of tasks, also at once."""
 
-import ctypes
 import os
-import platform
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,20 +14,18 @@ from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.core.devices import choose_device
 from vqa_pipe.pipeline.core.errors import InputError
-from vqa_pipe.pipeline.core.records import FrameSettings
+from vqa_pipe.pipeline.core.records import SPEECH, FrameSettings
 from vqa_pipe.pipeline.encoders.encoder import load_backbone
 from vqa_pipe.pipeline.encoders.weights import sha256
 from vqa_pipe.pipeline.media.pool import DecoderPool
+from vqa_pipe.pipeline.media.speech import PASSAGE_SAMPLES
 from vqa_pipe.pipeline.store.files import Files
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from vqa_pipe.pipeline.encoders.embedder import Embedder
-    from vqa_pipe.pipeline.encoders.lanes import Lanes
 
-_RECORDED_VERSIONS = ("vqa-pipe", "torch", "torchvision", "timm", "av", "pillow", "zarr")
+_RECORDED_VERSIONS = ("vqa-pipe", "torch", "torchvision", "timm", "transformers", "av", "pillow", "zarr")
+_SHARED_FRAMES = 12  # the size of the memory that a decoder shares, unless a window is larger
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class SharedFiles:
 class EngineSetup:
     """An executor's `Setup`. Only paths travel to a worker: no weights, and no features."""
 
-    streams: dict[str, tuple[FrameSettings, Path]]  # each with its weights
+    streams: dict[str, tuple[FrameSettings, Path | None]]  # each with its weights, if it has a model
     device: str
     cores: int | None
     clips: int  # no more decoders than this are started
@@ -64,24 +61,35 @@ class EngineSetup:
         if self.shared:
             self.shared.check()
         for settings, weights in self.streams.values():
-            if not weights.is_file() or sha256(weights) != settings.weights_sha256:
+            if weights and (not weights.exists() or sha256(weights) != settings.weights_sha256):
                 raise InputError(f"it does not have the same {weights}: give --weights on a shared file system")
         return closing(Engine(self))
 
+    @property
+    def shared_bytes(self) -> int:
+        """How much memory each decoder shares with the engine."""
+        sizes = (
+            max(_SHARED_FRAMES, each.window or 1) * each.preprocess.crop**2 * 3
+            for each, _ in self.streams.values()
+            if each.preprocess
+        )
+        return max(sizes, default=2 * PASSAGE_SAMPLES)
+
 
 class Engine:
+    """`embedders` has a model for each stream that needs one. If none does, torch is never imported."""
+
     def __init__(self, setup: EngineSetup) -> None:
-        self.cores = setup.cores or task_context().cores or usable_cores()
-        self._side = max(settings.preprocess.crop for settings, _ in setup.streams.values() if settings.preprocess)
-        self._pools = [DecoderPool(self.cores, self._side, started=setup.clips)]  # they start while the models load
-        self._idle_pools = self._pools.copy()
+        self.cores, self._shared_bytes = setup.cores or task_context().cores or usable_cores(), setup.shared_bytes
+        self._pools = [DecoderPool(self.cores, self._shared_bytes, setup.clips)]  # they start while the models load
+        self._idle_pools, self.streams = self._pools.copy(), list(setup.streams)
         try:
-            self.lanes, self.embedders = _load_models(setup, self.cores)
+            has_models = any(weights for _, weights in setup.streams.values())
+            self.embedders = _load_models(setup, self.cores) if has_models else {}
         except BaseException:
             self._pools[0].close()
             raise
-        self.versions = {name: version(name) for name in _RECORDED_VERSIONS}
-        self.started, self.closed = time.monotonic(), False
+        self.device, self.started, self.closed = setup.device, time.monotonic(), False
 
     @contextmanager
     def decoders(self) -> Iterator[DecoderPool]:
@@ -89,7 +97,7 @@ class Engine:
         try:
             pool = self._idle_pools.pop()
         except IndexError:
-            self._pools.append(pool := DecoderPool(self.cores, self._side))
+            self._pools.append(pool := DecoderPool(self.cores, self._shared_bytes))
         try:
             yield pool
         finally:
@@ -100,28 +108,40 @@ class Engine:
         self.closed = True
         for pool in self._pools:
             pool.close()
-        self.embedders = {}
-        self.lanes.close()
+        for lanes in {embedder.lanes for embedder in self.embedders.values()}:
+            self.embedders = {}
+            lanes.close()
 
 
-def _load_models(setup: EngineSetup, cores: int) -> tuple["Lanes", dict[str, "Embedder"]]:
+def made_with(embedder: "Embedder | None") -> dict[str, str]:
+    """What a part records of how its rows were computed."""
+    if embedder is None:
+        return _versions()
+    return {"device": embedder.lanes.device_name, "arithmetic": "; ".join(sorted(embedder.used))} | _versions()
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in _RECORDED_VERSIONS}
+
+
+def _load_models(setup: EngineSetup, cores: int) -> dict[str, "Embedder"]:
     """Streams that differ only in their sampling share one embedder, and all embedders share the lanes."""
     from vqa_pipe.pipeline.encoders.embedder import Embedder
     from vqa_pipe.pipeline.encoders.lanes import Lanes
     from vqa_pipe.pipeline.encoders.precision import fallback_modes
 
-    _keep_freed_memory()
     device = choose_device(setup.device)
-    keys = {name: (each.backbone, weights, each.precision) for name, (each, weights) in setup.streams.items()}
-    backbones = {key: load_backbone(*key[:2]) for key in dict.fromkeys(keys.values())}
+    if SPEECH in setup.streams and (folder := setup.streams[SPEECH][1]):
+        from vqa_pipe.pipeline.encoders.whisper import Transcriber
+
+        return {SPEECH: Transcriber(folder, Lanes(device, cores))}
+    keys = {
+        name: (each.backbone, weights, each.grid, each.precision)
+        for name, (each, weights) in setup.streams.items()
+        if weights
+    }
+    backbones = {key: load_backbone(*key[:3]) for key in dict.fromkeys(keys.values())}
     lanes = Lanes(device, cores)
-    shared = {key: Embedder(each, fallback_modes(each, device, key[2]), lanes) for key, each in backbones.items()}
-    return lanes, {name: shared[key] for name, key in keys.items()}
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc reuse the memory of one layer's output for the next. Dask's settings make it return that each time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
+    shared = {key: Embedder(each, fallback_modes(each, device, key[3]), lanes) for key, each in backbones.items()}
+    return {name: shared[key] for name, key in keys.items()}

@@ -10,10 +10,9 @@ from vqa_pipe.pipeline.core.errors import InputError, flag
 from vqa_pipe.pipeline.core.records import Dataset, Decoder, Precision, Sampling
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat, load_manifest
-from vqa_pipe.pipeline.encoders.encoder import find_encoder
 from vqa_pipe.pipeline.extraction.options import Options
 from vqa_pipe.pipeline.extraction.parts import Outcome
-from vqa_pipe.pipeline.extraction.plan import Plan, mirrors, plan
+from vqa_pipe.pipeline.extraction.plan import Plan, mirrors, plan, plan_after_speech
 from vqa_pipe.pipeline.extraction.request import Request
 from vqa_pipe.pipeline.extraction.result import Extraction, summarise
 from vqa_pipe.pipeline.extraction.sources import VideoSource
@@ -33,12 +32,16 @@ def extract(
     sampling: Sampling | None = None,
     frames: int | None = None,
     fps: float | None = None,
-    backbone: str | None = None,
+    backbone: PathLike | None = None,
     weights: PathLike | None = None,
+    window_stride: int | None = None,
+    grid: int | None = None,
     precision: Precision | None = None,
     features: PathLike | None = None,
     features_name: str | None = None,
     word_vectors: PathLike | None = None,
+    text_encoder: PathLike | None = None,
+    transcribe: PathLike | None = None,
     subtitle_encoding: str | None = None,
     subtitle_language: str | None = None,
     frames_fps: float | None = None,
@@ -69,18 +72,22 @@ def extract(
         dataset: A dataset's name, or a TOML manifest.
         root: The dataset's folder; at first `data/<dataset>`.
         out: The store's folder or URL; by default `stores/<dataset>.zarr`.
-        stream: The one stream to work on. Without it, all are, and the next eight options describe `frames`.
+        stream: The one stream to work on. Without it, all are, and the next ten options describe `frames`.
         sampling: At the subtitles' `midpoints`, at `uniform` steps, or at a `rate`.
         frames: The number of equal steps; at first 36.
         fps: Frames to take for each second of video.
-        backbone: `resnet152`, or the name of a timm model.
-        weights: The backbone's state dict, in place of a download.
+        backbone: `resnet152`, a model of timm, of torchvision's video models or on the Hub, a folder, or `none`.
+        weights: The backbone's state dict, or a Hub model's folder, in place of a download.
+        window_stride: The step between the frames of a video model's window; by default the model's own.
+        grid: Keep the last feature map, pooled to this many rows and columns. 0 gives one vector for each frame.
         precision: `auto` is the fastest that agrees with `fp32`. `int8` is faster still on a CPU, and less exact.
         features: A folder of `.npy` files or an HDF5 file, to import in place of computing.
         features_name: The model that made those, so that imports of one name can mix.
         word_vectors: `glove.6B`, `glove.840B`, a file, a spaCy model or `none`.
+        text_encoder: A model on the Hub, or its folder, that gives a vector for each question, option and cue.
+        transcribe: A Whisper model on the Hub, or its folder, that makes cues for the clips that have no subtitles.
         subtitle_encoding: The subtitles' encoding, where detection is in doubt.
-        subtitle_language: Which subtitles to take where a video has several.
+        subtitle_language: Which subtitles to take where a video has several, and the language to transcribe in.
         frames_fps: The rate of clips that are folders of numbered images.
         questions: The files of questions, if they are not `questions.*` in the root.
         columns: The names of columns that are not recognised, such as `{"video": "vid"}`.
@@ -112,14 +119,18 @@ def _extract(options: Options) -> Extraction:
     with clock.timing("total"), ExitStack() as stack:
         with clock.timing("scan"):
             planned = _read_and_plan(options, stack)
+        speech, heard = planned.speech, Outcome()
+        if speech and not options.dry_run:
+            with clock.timing("transcribe"):
+                heard, transcribed = execute(speech, stages_of(speech), Clock())
+                planned = plan_after_speech(planned, transcribed)
         listed = stages_of(planned)
         if options.dry_run:
-            _check_without_loading(planned)
+            for each in filter(None, (speech, planned)):
+                _check_without_loading(each)
         else:
-            with clock.timing("load") if planned.clips_to_embed else ExitStack():
-                executor = stack.enter_context(closing(planned.place.executor()))
-            outcome, store = execute(planned, listed, executor, clock)
-    return summarise(planned, listed, outcome, store, clock)
+            outcome, store = execute(planned, listed, clock)
+    return summarise(planned, listed, outcome, store, clock, speech, heard)
 
 
 def _read_and_plan(options: Options, stack: ExitStack) -> Plan:
@@ -171,6 +182,6 @@ def _check_without_loading(planned: Plan) -> None:
     """A dry run checks the names that only the loading of a model would."""
     for each in planned.streams.values():
         if each.survey.todo and isinstance(each.source, VideoSource):
-            find_encoder(each.source.backbone)
+            each.source.check()
     if planned.request.options.device != "auto":
         _ = planned.place

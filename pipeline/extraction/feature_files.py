@@ -15,6 +15,7 @@ from vqa_pipe.pipeline.datasets.videos import walk
 from vqa_pipe.pipeline.extraction.inputs import FileNames, InputFiles
 from vqa_pipe.pipeline.store.export import ROOT_CLIP
 
+SHAPES = "[frames, width], [frames, N, N, width] or [frames, width, N, N]"
 _VIDEO_FEATURES = "_resnet"  # that tool's ending for features, which lie beside files of rates and times
 _NOT_FEATURES = ("_fps", "_timestamps_ms")
 
@@ -72,7 +73,7 @@ class FeatureFiles(InputFiles):
 
     @contextmanager
     def array(self, source: str) -> Iterator[Any]:
-        """[rows, width], read only as far as it is indexed."""
+        """An array of one of the `SHAPES`, read only as far as it is indexed."""
         try:
             if self.path is None:
                 raise ValueError("the file is missing")
@@ -80,8 +81,9 @@ class FeatureFiles(InputFiles):
                 array = np.load(self.path / source, mmap_mode="r", allow_pickle=False)
             elif (array := self._file[source.removeprefix(f"{self.path.name}:")]).external or array.is_virtual:
                 raise ValueError("its data lies in another file")
-            if array.ndim != 2 or 0 in array.shape or array.dtype.kind != "f":
-                raise ValueError(f"expected floating-point [frames, width], not {array.dtype} {list(array.shape)}")
+            is_grid = array.ndim == 4 and array.shape[2] in (array.shape[1], array.shape[3])
+            if not (array.ndim == 2 or is_grid) or 0 in array.shape or array.dtype.kind != "f":
+                raise ValueError(f"expected floating-point {SHAPES}, not {array.dtype} {list(array.shape)}")
             yield array
         except (OSError, ValueError, EOFError, AttributeError, KeyError) as error:
             raise ClipError(f"{source}: {cause(error)}") from None

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import ClipError, InputError, cause
 from vqa_pipe.pipeline.core.records import NAMED_IMPORT, UNNAMED_IMPORT, Clip, Dataset, FrameSettings, Sampling, Slots
-from vqa_pipe.pipeline.extraction.feature_files import FeatureFiles, array_hash
+from vqa_pipe.pipeline.extraction.feature_files import SHAPES, FeatureFiles, array_hash
 from vqa_pipe.pipeline.extraction.origin import conflict
 from vqa_pipe.pipeline.extraction.sources import first_difference
 from vqa_pipe.pipeline.media.sampling import uniform_indices
@@ -34,6 +33,7 @@ class ImportSource:
     path: Path | None
     stored: FrameSettings | None = None
     begun_with: dict[str, str] | None = None  # the store's `Origin.sample`
+    grid: int | None = None  # as the command gave it; the arrays themselves decide
 
     def locate(self, dataset: Dataset) -> list[Clip]:
         keys = {question.clips[0]: question.video_key for question in dataset.questions}
@@ -85,25 +85,33 @@ class ImportSource:
         return None
 
     def settings(self) -> FrameSettings:
-        """The width and the number type are those of a sample of the arrays."""
-        if self.stored:
-            return replace(self.stored, sampling=self.sampling, frames=self.steps)
-        sources, shapes = list(self.files.sources.values()), []
+        settings = self.stored or self._settings_of_arrays()
+        if self.grid not in (None, settings.grid or 0):
+            raise InputError(
+                f"the imported rows are {list(settings.row_shape)}, and are stored as they are: leave out --grid"
+            )
+        return replace(settings, sampling=self.sampling, frames=self.steps)
+
+    def _settings_of_arrays(self) -> FrameSettings:
+        """The shape and the number type are those of a sample of the arrays."""
+        sources, found = list(self.files.sources.values()), []
         for source in sources[:: max(1, len(sources) // _SAMPLED_ARRAYS)]:
             with suppress(ClipError), self.files.array(source) as array:
-                shapes.append((array.shape[1], array.dtype.itemsize))
-        if not shapes or not self.path:
-            raise InputError(f"--features {self.path} holds no floating-point arrays of [frames, width]")
-        widths, sizes = zip(*shapes, strict=True)
+                found.append((_width_last(np.asarray(array[:1])).shape[1:], array.dtype.itemsize))
+        if not found or not self.path:
+            raise InputError(f"--features {self.path} holds no floating-point arrays of {SHAPES}")
+        shapes, sizes = zip(*found, strict=True)
+        shape: tuple[int, ...] = Counter(shapes).most_common(1)[0][0]
         return FrameSettings(
             sampling=self.sampling,
             frames=self.steps,
             backbone=NAMED_IMPORT + self.name if self.name else UNNAMED_IMPORT + self.path.name,
+            grid=shape[0] if len(shape) > 1 else None,
             weights_sha256="",
             weights_file=None,
             preprocess=None,
             precision="auto" if max(sizes) == 2 else "fp32",
-            width=Counter(widths).most_common(1)[0][0],
+            width=shape[-1],
         )
 
     def plan_fingerprint(self, clip: Clip) -> str:
@@ -120,22 +128,28 @@ class ImportSource:
         except OSError as error:
             raise ClipError(f"{source}: {cause(error)}") from None
         with self.files.array(source) as array:
-            if not settings.frames and len(array) > limits.SLOTS_PER_CLIP:
-                raise ClipError(f"{source} has more than the limit of {limits.SLOTS_PER_CLIP:,} rows: give --frames")
+            if (settings.frames or len(array)) > (most := settings.rule.most_slots):
+                raise ClipError(f"{source} gives more than the limit of {most:,} rows: give fewer --frames")
             rows = np.asarray(array[()])
         if settings.row_per_caption and (captions := _caption_count(clip, len(rows))) != len(rows):
             raise ClipError(f"{source} has {len(rows)} rows for {captions} captions; or give --sampling uniform")
         indices = uniform_indices(len(rows), settings.frames or len(rows))
         with np.errstate(over="ignore"):
-            features = rows[indices].astype(settings.dtype)
-        if features.shape[1] != settings.width:
-            raise ClipError(f"{source} is {features.shape[1]} wide, where the other clips are {settings.width}")
+            features = _width_last(rows[indices]).astype(settings.dtype)
+        if features.shape[1:] != settings.row_shape:
+            own, usual = ("x".join(map(str, shape)) for shape in (features.shape[1:], settings.row_shape))
+            raise ClipError(f"{source} is {own} wide, where the other clips are {usual}")
         if not np.isfinite(features).all():
             raise ClipError(f"{source} has values that are not finite")
-        if not features.any(axis=1).all():
+        if not features.reshape(len(features), -1).any(axis=1).all():
             raise ClipError(f"{source} has rows of zeros, which other tools write for frames that they could not read")
         slots = Slots((source,), (0,) * len(indices), tuple(indices), (None,) * len(indices))
         return NewRows.of(features, slots, "", stamp, array_hash(rows))
+
+
+def _width_last(rows: np.ndarray) -> np.ndarray:
+    """PyTorch's models give a grid as [rows, width, N, N]."""
+    return np.moveaxis(rows, 1, -1) if rows.ndim == 4 and rows.shape[1] != rows.shape[2] else rows
 
 
 def _caption_count(clip: Clip, rows: int) -> int:

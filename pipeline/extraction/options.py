@@ -23,6 +23,8 @@ class DatasetOptions(Struct, frozen=True, omit_defaults=True):
 
     dataset: str | None = None
     word_vectors: str | None = None
+    text_encoder: str | None = None
+    transcribe: str | None = None
     subtitle_encoding: str | None = None
     subtitle_language: str | None = None
     frames_fps: PerSecond | None = None
@@ -94,6 +96,10 @@ class Options(Struct, frozen=True, kw_only=True):
         if self.decoder == "decord" and importlib.util.find_spec("decord") is None:
             raise InputError("--decoder decord needs the extra: pip install 'vqa-pipe[decord]'")
         self.own_share([])
+
+    @property
+    def names_a_cluster(self) -> bool:
+        return bool(self.scheduler or self.scheduler_file or self.cluster or self.client)
 
     @property
     def groups(self) -> Sequence[str]:

@@ -1,17 +1,20 @@
 """Working out what `extract` must do. Planning reads and checks everything, and changes nothing."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from vqa_pipe.pipeline.core.records import Dataset
+from vqa_pipe.pipeline.core.records import SPEECH, Dataset
 from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.extraction import origin
 from vqa_pipe.pipeline.extraction.embedding import ClipToDo
 from vqa_pipe.pipeline.extraction.request import Request
 from vqa_pipe.pipeline.extraction.sources import VideoSource
+from vqa_pipe.pipeline.extraction.speech import needing_transcripts, with_transcripts
 from vqa_pipe.pipeline.extraction.stream_plan import StreamPlan, plan_stream
+from vqa_pipe.pipeline.extraction.survey import Survey
 from vqa_pipe.pipeline.extraction.text import (
     TextPlan,
     check_no_table_gone,
@@ -31,6 +34,7 @@ class Plan:
     streams: dict[str, StreamPlan]
     text: TextPlan | None
     replaced: StoreMetadata | None = None  # the description of that other dataset
+    speech: "Plan | None" = None  # that of the transcripts, if they need work; the rest is then planned again
 
     @cached_property
     def clips_to_embed(self) -> list[ClipToDo]:
@@ -46,17 +50,47 @@ class Plan:
         """Where the clips are embedded. With none, no device is tried and no cluster is started."""
         options = self.request.options
         named = Place(options.scheduler, options.scheduler_file, options.cluster, options.client, cores=options.cores)
-        return named.for_tasks(options.device, len(self.clips_to_embed)) if self.clips_to_embed else Place()
+        sources = (self.streams[name].source for name in {n for each in self.clips_to_embed for n in each.streams})
+        has_model = any(isinstance(source, VideoSource) and source.has_model for source in sources)
+        device = options.device if has_model else "cpu"
+        return named.for_tasks(device, len(self.clips_to_embed)) if self.clips_to_embed else Place()
 
 
 def plan(dataset: Dataset, store: Store, request: Request, replaced: StoreMetadata | None = None) -> Plan:
     """What would bring the store up to date. It raises `InputError` if that needs an --overwrite that is not given."""
+    if not request.speech:
+        return _plan_streams(dataset, store, request, replaced)
+    listening = dataclasses.replace(request, sources={SPEECH: request.speech}, computed=[SPEECH])
+    clips = needing_transcripts(dataset.clips, store, request.options.overwrite)
+    own = {clip.id for clip in request.options.own_share(dataset.clips)}
+    speech = plan_stream(dataset, store, listening, SPEECH, clips, [clip for clip in clips if clip.id in own])
+    heard = with_transcripts(dataset, clips, speech.stream, speech.survey, request.speech.backbone)
+    rest = _plan_streams(heard, store, request, replaced)
+    is_current = speech.metadata == store.stream_metadata.get(SPEECH) and not speech.stream.missing_parts
+    if is_current and not speech.survey.todo and not speech.survey.changes(speech.stream):
+        return rest
+    first = Plan(listening, dataset, store, rest.metadata, {SPEECH: speech}, None, replaced)
+    return dataclasses.replace(rest, speech=first)
+
+
+def plan_after_speech(before: Plan, store: Store) -> Plan:
+    """The rest of the work, once `before.speech` has been carried out and has left this store."""
+    assert before.speech is not None
+    dataset, request, stream = before.speech.dataset, before.request, store.stream(SPEECH)
+    clips = needing_transcripts(dataset.clips, store, request.options.overwrite)
+    return _plan_streams(with_transcripts(dataset, clips, stream, Survey(), stream.settings.backbone), store, request)
+
+
+def _plan_streams(dataset: Dataset, store: Store, request: Request, replaced: StoreMetadata | None = None) -> Plan:
     corpus = stored_corpus(store)
     if corpus and not request.options.overwrite:
         check_no_table_gone(store.url, corpus.questions, dataset)
     located = {name: source.locate(dataset) for name, source in request.sources.items()}
     names = dict.fromkeys([*request.computed, *store.streams])
-    streams = {name: plan_stream(dataset, store, request, name, located[name]) for name in names}
+    streams = {
+        name: plan_stream(dataset, store, request, name, located[name], request.options.own_share(located[name]))
+        for name in names
+    }
 
     first = next(iter(request.computed or request.sources))
     old_id = replaced.dataset_id if replaced else None

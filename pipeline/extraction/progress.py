@@ -14,7 +14,8 @@ _LINE_SECONDS = 10.0
 class FrameProgress:
     """With no total of frames, as under --fps, the time left is judged by the clips."""
 
-    def __init__(self, frames: int | None, clips: int, shown: bool) -> None:
+    def __init__(self, frames: int | None, clips: int, shown: bool, unit: str = "frames") -> None:
+        self._unit = unit
         self._total_frames, self._total_clips, self._shown = frames, clips, shown
         self._started = self._printed = time.monotonic()
         self._frames = self._clips = 0
@@ -49,11 +50,11 @@ class FrameProgress:
             return
         seconds, self._printed = now - self._started, now
         if self._total_frames:
-            share, line = self._frames / self._total_frames, f"{self._frames:,}/{self._total_frames:,} frames"
+            share, line = self._frames / self._total_frames, f"{self._frames:,}/{self._total_frames:,} {self._unit}"
         else:
             share = self._clips / self._total_clips
-            line = f"{self._clips:,}/{self._total_clips:,} clips, {self._frames:,} frames"
-        line += f", {self._frames / seconds:,.1f} frames/s"
+            line = f"{self._clips:,}/{self._total_clips:,} clips, {self._frames:,} {self._unit}"
+        line += f", {self._frames / seconds:,.1f} {self._unit}/s"
         line += f", {timedelta(seconds=round(max(0, seconds / share - seconds)))} left" if share else ""
         if self._bar:
             self._bar.update(self._task, completed=share, description=line)

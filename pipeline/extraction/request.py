@@ -10,15 +10,26 @@ import msgspec
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.errors import InputError
-from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, NAMED_IMPORT, FrameSettings, Sampling, SamplingRule, Track
+from vqa_pipe.pipeline.core.hub import is_local
+from vqa_pipe.pipeline.core.records import (
+    DEFAULT_STREAM,
+    NAMED_IMPORT,
+    SPEECH,
+    FrameSettings,
+    Sampling,
+    SamplingRule,
+    Track,
+)
 from vqa_pipe.pipeline.datasets.context import ScanContext
 from vqa_pipe.pipeline.datasets.manifest import Manifest, StreamOptions, load_manifest, shipped_manifests
+from vqa_pipe.pipeline.datasets.tracks import language_code
 from vqa_pipe.pipeline.encoders.encoder import DEFAULT_BACKBONE
 from vqa_pipe.pipeline.extraction.feature_files import FeatureFiles
 from vqa_pipe.pipeline.extraction.imports import ImportSource
 from vqa_pipe.pipeline.extraction.inputs import Videos
 from vqa_pipe.pipeline.extraction.options import DatasetOptions, Options
 from vqa_pipe.pipeline.extraction.sources import Source, VideoSource
+from vqa_pipe.pipeline.extraction.speech import SpeechSource
 from vqa_pipe.pipeline.store.metadata import stream_order
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.text import vectors
@@ -34,6 +45,7 @@ class Request:
     videos: Videos
     sources: dict[str, Source]  # for every stream, also those that this command does not compute
     computed: list[str]
+    speech: SpeechSource | None
 
     @classmethod
     def of(cls, options: Options, store: Store) -> "Request":
@@ -52,8 +64,13 @@ class Request:
             for name in sorted({*store.streams, *asked}, key=stream_order)
         }
         computed = [name for name in sources if name in asked and "frames" in options.groups]
+        speech = None
+        if manifest.transcribe:
+            language = manifest.subtitle_language and language_code(manifest.subtitle_language)
+            speech = SpeechSource(videos, "uniform", SamplingRule(), "", "auto", language=language)
+            _choose_model(speech, StreamOptions(backbone=manifest.transcribe), store, SPEECH)
         remembered.pop("dataset", None)
-        return cls(options, merged, remembered, manifest, root, videos, sources, computed)
+        return cls(options, merged, remembered, manifest, root, videos, sources, computed, speech)
 
     def scan_context(self, store: Store) -> ScanContext:
         imports = [source.files.sources for source in self.sources.values() if isinstance(source, ImportSource)]
@@ -61,7 +78,7 @@ class Request:
         for stream in map(store.stream, store.streams):
             stored |= {clip: entry.track or stored.get(clip) for clip, entry in stream.entries_with_unlisted().items()}
         return ScanContext(
-            needs_subtitles=any(source.sampling == "midpoints" for source in self.sources.values()),
+            needs_subtitles=not self.speech and any(source.sampling == "midpoints" for source in self.sources.values()),
             imported=tuple({name: None for names in imports for name in names}) if imports else None,
             stored=stored,
         )
@@ -99,6 +116,9 @@ def _portable(options: DatasetOptions) -> dict[str, Any]:
         given["dataset"] = options.dataset.lower() if is_shipped else absolute(options.dataset)
     if options.word_vectors and not vectors.is_a_name(options.word_vectors):
         given["word_vectors"] = absolute(options.word_vectors)
+    for key in ("text_encoder", "transcribe"):
+        if key in given and is_local(given[key]):
+            given[key] = absolute(given[key])
     if options.questions is not None:
         files = [options.questions] if isinstance(options.questions, str) else options.questions
         given["questions"] = [absolute(file) for file in files if file]
@@ -113,7 +133,7 @@ def _asked_streams(options: Options, manifest: Manifest, store: Store) -> dict[s
         return own
     asked = dict.fromkeys(store.streams, StreamOptions()) | manifest.streams
     asked |= own if options.stream_options != StreamOptions() else {}
-    for name in (name for name in store.missing_streams if name not in asked):
+    for name in (name for name in store.missing_streams if name not in (*asked, SPEECH)):
         raise InputError(
             f"{store.url} lacks its stream {name}: copy the store again, extract that stream again with its options, "
             f"or drop it with `vqa-pipe remove --stream {name}`"
@@ -126,7 +146,7 @@ def _overridden(table: StreamOptions, flags: StreamOptions) -> StreamOptions:
     if _named_sampling(flags) not in (None, _named_sampling(table)):
         table = replace(table, sampling=None, frames=None, fps=None)
     if flags.features or flags.backbone not in (None, table.backbone):
-        table = replace(table, backbone=None, weights=None, features=None, features_name=None)
+        table = replace(table, backbone=None, weights=None, window_stride=None, features=None, features_name=None)
     return replace(table, **msgspec.to_builtins(flags))
 
 
@@ -142,8 +162,8 @@ def _source(store: Store, name: str, given: StreamOptions, manifest: Manifest, v
         raise InputError("--frames is the number of equal steps: give --sampling uniform with it, and no --fps")
     if given.fps and sampling != "rate":
         raise InputError(f"--fps samples at a rate, so it does not go with --sampling {sampling}")
-    if given.features and (given.backbone or given.weights):
-        raise InputError("--features computes nothing, so it takes no --backbone or --weights")
+    if given.features and (given.backbone or given.weights or given.window_stride):
+        raise InputError("--features computes nothing, so it takes no --backbone, --weights or --window-stride")
     if given.features_name and not given.features:
         raise InputError("--features-name names the model that made imported features: give --features with it")
 
@@ -157,12 +177,34 @@ def _source(store: Store, name: str, given: StreamOptions, manifest: Manifest, v
     if sampling == "rate" and not fps:
         raise InputError("--sampling rate needs --fps")
     rule = SamplingRule(steps if sampling == "uniform" else None, fps if sampling == "rate" else None)
-    backbone = given.backbone or (stored.backbone if stored else DEFAULT_BACKBONE)
     precision = given.precision or (stored.precision if stored else "auto")
-    if given.weights is None and stored and stored.weights_file and stored.backbone == backbone:
-        reminder = f"{stream_title(store, name)} was made with --weights {stored.weights_file}: give it again"
-        return VideoSource(videos, sampling, rule, backbone, precision, Path(recorded) if recorded else None, reminder)
-    return VideoSource(videos, sampling, rule, backbone, precision, _path(given.weights))
+    source = VideoSource(videos, sampling, rule, stored.backbone if stored else DEFAULT_BACKBONE, precision)
+    _choose_model(source, given, store, name)
+    return source
+
+
+def _choose_model(source: VideoSource, given: StreamOptions, store: Store, name: str) -> None:
+    """Set the source's model and its options: as they are given, or else as the stream has them."""
+    metadata = store.stream_metadata.get(name)
+    stored, recorded = (metadata.settings, metadata.source) if metadata else (None, None)
+    source.path, source.window_stride, source.grid = _path(given.weights), given.window_stride, given.grid or None
+    if given.backbone and is_local(given.backbone):  # the store knows it by its content, wherever it lies
+        source.path = source.path or _path(given.backbone)
+        source.backbone = os.path.basename(os.path.abspath(given.backbone))
+    elif given.backbone:
+        source.backbone, _, revision = given.backbone.partition("@")
+        source.revision = revision or None
+    if stored and stored.backbone == source.backbone:
+        source.revision = source.revision or stored.revision
+        source.window_stride = source.window_stride or stored.window_stride
+        source.grid = stored.grid if given.grid is None else source.grid
+        if stored.weights_file and not source.path:
+            source.path = _path(recorded)
+            source.weights_reminder = (
+                f"{stream_title(store, name)} was made with --weights {stored.weights_file}: give it again"
+            )
+    if not source.has_model and (source.path or source.grid or source.window_stride):
+        raise InputError("--backbone none computes nothing, so it takes no --weights, --grid or --window-stride")
 
 
 def _import_source(
@@ -173,14 +215,14 @@ def _import_source(
     steps = (given.frames or (stored.frames if stored else None)) if sampling == "uniform" else None
     sample = store.metadata.origin.sample if store.metadata.origin else None
     if path := _path(given.features):
-        return ImportSource(FeatureFiles(path), sampling, steps, given.features_name, path, None, sample)
+        return ImportSource(FeatureFiles(path), sampling, steps, given.features_name, path, None, sample, given.grid)
     assert stored is not None
     # The files may have been deleted since the import. The stream then keeps the clips that it has.
     path, files = _path(recorded), FeatureFiles(None)
     with suppress(InputError):
         files = FeatureFiles(path)
     name = stored.backbone.removeprefix(NAMED_IMPORT) if stored.backbone.startswith(NAMED_IMPORT) else None
-    return ImportSource(files, sampling, steps, name, path, stored, sample)
+    return ImportSource(files, sampling, steps, name, path, stored, sample, given.grid)
 
 
 def _path(name: str | None) -> Path | None:
@@ -188,4 +230,6 @@ def _path(name: str | None) -> Path | None:
 
 
 def stream_title(store: Store, name: str) -> str:
+    if name == SPEECH:
+        return f"the transcript in {store.url}"
     return store.url if store.streams == [DEFAULT_STREAM] else f"the stream {name} of {store.url}"

@@ -36,12 +36,13 @@ class Extraction:
     """What a call of `extract` did; with `dry_run`, what it would do. A clip in several streams counts once."""
 
     store: str
-    ok: bool  # no more clips failed than `max_failures`
+    ok: bool  # no more clips failed, or could not be transcribed, than `max_failures`
     extracted: int
     reused: int  # clips that no stream had to compute
+    transcribed: int
     failed: list[ClipProblem]
     kept: list[ClipProblem]  # not brought up to date, but still stored
-    without_cues: list[ClipProblem]  # stored, but their subtitles could not be used
+    without_cues: list[ClipProblem]  # stored, but their subtitles or their sound could not be used
     streams: dict[str, StreamCounts]
     stages: list[StageSummary]  # with the work that the call found
     remembered: dict[str, Any]  # the options that it took from the store
@@ -58,8 +59,16 @@ class Extraction:
     waiting_seconds: dict[str, float]  # where the time went while frames were made
 
 
-def summarise(plan: Plan, stages: list[Stage], outcome: Outcome, store: Store | None, clock: Clock) -> Extraction:
-    """`store` is the store afterwards, or None after a dry run."""
+def summarise(
+    plan: Plan,
+    stages: list[Stage],
+    outcome: Outcome,
+    store: Store | None,
+    clock: Clock,
+    speech: Plan | None,
+    heard: Outcome,
+) -> Extraction:
+    """`store` is the store afterwards, or None after a dry run. `speech` and `heard` are of the transcription."""
     failed, kept, reused, counts = dict[str, str](), dict[str, str](), set[str](), dict[str, StreamCounts]()
     for name in plan.request.computed:
         survey, prefix = plan.streams[name].survey, f"stream {name}: " if len(plan.request.computed) > 1 else ""
@@ -77,19 +86,23 @@ def summarise(plan: Plan, stages: list[Stage], outcome: Outcome, store: Store | 
         for clip, entry in stream.entries.items()
         if entry.subtitle_problem
     }
+    unheard = {clip: why for (_, clip), why in heard.failed.items() if clip not in failed}
+    to_hear = len(speech.clips_to_embed) if speech else 0
     making = clock.get("embed", 0) + clock.get("import", 0)
     scanned = StageSummary(stage="scan", does="read the dataset", work_left=len(plan.dataset.clips), unit="clips")
     return Extraction(
         store=plan.store.url,
-        ok=len(failed) <= plan.request.options.max_failures,
+        ok=len(failed) + len(unheard) <= plan.request.options.max_failures,
         extracted=len({clip for _, clip in outcome.extracted}),
         reused=len(reused),
+        transcribed=len(heard.extracted),
         failed=clip_problems({clip.id: failed[clip.id] for clip in plan.dataset.clips if clip.id in failed}),
         kept=clip_problems(kept),
-        without_cues=clip_problems(without_cues),
+        without_cues=clip_problems(unheard | without_cues),
         streams=counts,
         stages=[
             scanned,
+            StageSummary(stage="transcribe", does="make cues from speech", work_left=to_hear, unit="clips"),
             *(StageSummary(stage=s.name, does=s.does, work_left=s.work_left, unit=s.unit) for s in stages),
         ],
         remembered=plan.request.remembered,

@@ -1,22 +1,24 @@
 """Carrying out a plan, stage by stage. `--dry-run` prints the same list of stages that `execute` runs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from vqa_pipe.pipeline.core.clock import Clock
 from vqa_pipe.pipeline.core.errors import ClipError, Stopped, cause
-from vqa_pipe.pipeline.core.records import Clip, FrameSettings
+from vqa_pipe.pipeline.core.records import SPEECH, Clip, FrameSettings
 from vqa_pipe.pipeline.executors.executor import Executor, Work
 from vqa_pipe.pipeline.extraction.embedding import ClipToDo, EmbedClips
-from vqa_pipe.pipeline.extraction.engine import EngineSetup, SharedFiles
+from vqa_pipe.pipeline.extraction.engine import Engine, EngineSetup, SharedFiles
 from vqa_pipe.pipeline.extraction.imports import ImportSource
 from vqa_pipe.pipeline.extraction.parts import Outcome, PartBuffer
 from vqa_pipe.pipeline.extraction.plan import Plan
 from vqa_pipe.pipeline.extraction.progress import FrameProgress
+from vqa_pipe.pipeline.extraction.sentences import text_tower
 from vqa_pipe.pipeline.extraction.sources import VideoSource
 from vqa_pipe.pipeline.extraction.text import StreamEntries, plan_text, stored_corpus
+from vqa_pipe.pipeline.extraction.transcription import TranscribeClips
 from vqa_pipe.pipeline.store.files import METADATA, probe
 from vqa_pipe.pipeline.store.layout import prepare_store, prepare_stream, record_contents, record_streams
 from vqa_pipe.pipeline.store.reader import Store
@@ -38,16 +40,18 @@ class Stage:
 
 
 def stages_of(plan: Plan) -> list[Stage]:
-    """The first three can still find bad input, so they come before any that changes the store."""
+    """The first four can still find bad input, so they come before any that changes the store."""
     text, clips = plan.text, plan.clips_to_embed
     done = (text.corpus is not None, text.has_vectors, text.is_stored) if text else (True,) * 3
     to_tokenise, to_look_up, to_write = (text.sentences if text and not is_done else 0 for is_done in done)
+    to_encode = sum(len(each.missing) for each in text.encoders.values()) if text else 0
     changes = sum(len(each.survey.changes(each.stream)) for each in plan.streams.values())
     imported = sum(len(each.survey.todo) for each in plan.streams.values() if isinstance(each.source, ImportSource))
     streams = {name for each in clips for name in each.streams}
     return [
         Stage("tokenise", "split sentences into words, and flag them", to_tokenise, "sentences", Execution.tokenise),
         Stage("vectors", "look up word vectors", to_look_up, "sentences", Execution.look_up_vectors),
+        Stage("encode", "turn new sentences into vectors", to_encode, "sentences", Execution.encode_sentences),
         Stage("load", "load each stream's encoder", len(streams), "streams", Execution.load),
         Stage("amend", "record renamed, reworded, failed and dropped clips", changes, "changes", Execution.amend),
         Stage("write text", "store the words and vectors", to_write, "sentences", Execution.write_text),
@@ -56,18 +60,21 @@ def stages_of(plan: Plan) -> list[Stage]:
     ]
 
 
-def execute(plan: Plan, stages: list[Stage], executor: Executor, clock: Clock) -> tuple[Outcome, Store]:
+def execute(plan: Plan, stages: list[Stage], clock: Clock) -> tuple[Outcome, Store]:
     """Run the stages that have work left. Returns what they did, and the store as it is afterwards."""
-    execution, todo = Execution(plan, executor), [stage for stage in stages if stage.work_left]
-    for stage in todo:
-        with clock.timing(stage.name):
-            stage.run(execution)
+    with clock.timing("load") if plan.clips_to_embed else nullcontext():
+        executor = plan.place.executor()
+    with closing(executor):
+        execution, todo = Execution(plan, executor), [stage for stage in stages if stage.work_left]
+        for stage in todo:
+            with clock.timing(stage.name):
+                stage.run(execution)
     with clock.timing("finish"):
         return execution.outcome, execution.finish(has_changed=bool(todo))
 
 
 def _frames(clip: Clip, settings: FrameSettings) -> int:
-    return settings.frames or (_FRAMES_AT_A_RATE if settings.fps else len(clip.captions))
+    return len(clip.captions) if settings.row_per_caption else settings.frames or _FRAMES_AT_A_RATE
 
 
 class Execution:
@@ -103,6 +110,10 @@ class Execution:
         if self.plan.text:
             self.plan.text.look_up_vectors()
 
+    def encode_sentences(self) -> None:
+        if self.plan.text:
+            self.plan.text.encode_sentences()
+
     def write_text(self) -> None:
         if self.plan.text:
             self.plan.text.write(self.store.files)
@@ -117,7 +128,7 @@ class Execution:
 
     def _setup(self, proof: str | None) -> EngineSetup:
         streams = {
-            name: (each.metadata.settings, each.source.weights)
+            name: (each.metadata.settings, each.source.weights if each.source.has_model else None)
             for name, each in self.plan.streams.items()
             if each.survey.todo and each.metadata and isinstance(each.source, VideoSource)
         }
@@ -150,11 +161,19 @@ class Execution:
         def frames(each: ClipToDo) -> int:
             return sum(_frames(each.clip, writers[name].settings) for name in each.streams)
 
+        task: Callable[..., Callable[[Engine], Outcome]] = partial(
+            EmbedClips, videos.root, self._options.decoder, writers
+        )
         is_exact = not any(writers[name].settings.fps for name in {name for each in todo for name in each.streams})
-        with FrameProgress(sum(map(frames, todo)) if is_exact else None, len(todo), self._options.progress) as progress:
+        unit, speech = "frames", self.plan.request.speech
+        if speech and SPEECH in writers:
+            task, is_exact = partial(TranscribeClips, videos.root, speech.language, writers[SPEECH]), False
+            unit = "passages"
+        total = sum(map(frames, todo)) if is_exact else None
+        with FrameProgress(total, len(todo), self._options.progress, unit) as progress:
             work = Work(
                 todo,
-                partial(EmbedClips, videos.root, self._options.decoder, writers),
+                task,
                 name=lambda each: each.clip.id,
                 cost=lambda each: frames(each) + (videos.size(each.clip.sources) or 0) / _BYTES_PER_FRAME,
                 late_setup=self._setup(METADATA),
@@ -192,8 +211,11 @@ class Execution:
         for _ in range(_SETTLING_ROUNDS):
             store = self._reopen()
             held = [
-                StreamEntries(stream.name, stream.settings.sampling, stream.settings.is_import, stream.entries)
-                for stream in map(store.stream, store.streams)
+                StreamEntries(
+                    name, each.settings.sampling, each.settings.is_import, store.stream(name).entries, text_tower(each)
+                )
+                for name, each in store.stream_metadata.items()
+                if name != SPEECH
             ]
             text = plan.text and plan_text(plan.dataset, store, plan.request, held, stored_corpus(store))
             if text and not text.is_stored:

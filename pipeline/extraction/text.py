@@ -1,27 +1,29 @@
-"""The text that a store should hold: tokens, flags and word vectors. They depend on nothing but their input."""
+"""The text that a store should hold: tokens, flags, and vectors of words and of sentences."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
-from vqa_pipe.pipeline.core.records import Dataset, Question, Sampling
-from vqa_pipe.pipeline.datasets.manifest import Manifest
+from vqa_pipe.pipeline.core.records import Dataset, Question, Sampling, TextModel
 from vqa_pipe.pipeline.datasets.splits import with_copies_together
 from vqa_pipe.pipeline.extraction.request import Request
+from vqa_pipe.pipeline.extraction.sentences import SentencePlan, text_encoder
 from vqa_pipe.pipeline.store.files import Files
-from vqa_pipe.pipeline.store.format import ClipEntry, TextMetadata
+from vqa_pipe.pipeline.store.format import ClipEntry, SentenceGroup, TextMetadata
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.stream import Damaged
 from vqa_pipe.pipeline.store.text import Text, read_corpus, read_vectors, summarise, write_text
 from vqa_pipe.pipeline.text import vectors as word_vectors
-from vqa_pipe.pipeline.text.corpus import Corpus, build_corpus
+from vqa_pipe.pipeline.text.corpus import Corpus, build_corpus, distinct_sentences
 from vqa_pipe.pipeline.text.flags import PRONOUNS
+from vqa_pipe.pipeline.text.sentences import SentenceVectors
 from vqa_pipe.pipeline.text.tokens import tokenizer_name
 
 
@@ -29,13 +31,15 @@ from vqa_pipe.pipeline.text.tokens import tokenizer_name
 class TextPlan:
     """The wanted text, with whatever part of it the store holds already."""
 
-    manifest: Manifest
+    request: Request
     questions: list[Question]
     captions: dict[str, tuple[str, ...]]
     old: TextMetadata | None
     vectors_identity: str
+    towers: dict[str, TextModel]  # by stream
 
     def __post_init__(self) -> None:
+        self.manifest = self.request.manifest
         # A group is named for all that decides its content, so equal names mean that nothing needs to be redone.
         common = [self.manifest.name, tokenizer_name(), fingerprint(self.questions, self.captions)]
         self.tokens_group = f"tokens-{fingerprint('flag', [*common, sorted(PRONOUNS)])}"
@@ -43,6 +47,13 @@ class TextPlan:
         self.corpus: Corpus | None = None
         self.vectors: np.ndarray | None = None
         self.has_vectors = self.is_stored = False
+        named = dict([text_encoder(self.manifest.text_encoder, self.old)] if self.manifest.text_encoder else [])
+        sentences = cache(lambda: distinct_sentences(self.questions, self.captions))
+        self.encoders = {
+            name: SentencePlan(model, name in self.towers, common[-1], sentences)
+            for name, model in (named | self.towers).items()
+            if self.questions or self.captions
+        }
 
     def take_stored(self, files: Files, corpus: Corpus | None) -> None:
         """Reuse the store's corpus and its vectors, where they are current and whole."""
@@ -51,8 +62,15 @@ class TextPlan:
         if self.old and self.old.vectors == self.vectors_group:
             with suppress(Damaged):
                 self.vectors, self.has_vectors = read_vectors(files, self.old), True
-        same_recipes = self.old is not None and self.old.training == self.manifest.training
-        self.is_stored = self.corpus is not None and self.has_vectors and same_recipes
+        if self.old:
+            for each in self.encoders.values():
+                each.take_stored(files, self.old)
+            is_same = (self.old.training, self.old.sentences) == (self.manifest.training, self._sentence_groups())
+            is_whole = self.corpus is not None and self.has_vectors and len(self.old.sentences) == len(self.encoders)
+            self.is_stored = is_same and is_whole
+
+    def _sentence_groups(self) -> dict[str, SentenceGroup]:
+        return {name: group for name, each in self.encoders.items() if (group := each.described())}
 
     @property
     def sentences(self) -> int:
@@ -69,11 +87,14 @@ class TextPlan:
             self.has_vectors = True
         return self.vectors
 
+    def encode_sentences(self) -> dict[str, SentenceVectors]:
+        return {name: each.complete(self.request.options) for name, each in self.encoders.items()}
+
     def write(self, files: Files) -> None:
-        corpus, vectors = self.tokenise(), self.look_up_vectors()
-        summary = summarise(corpus, vectors, tokenizer_name(), self.vectors_identity)
-        metadata = TextMetadata(self.tokens_group, self.vectors_group, summary, self.manifest.training)
-        write_text(files, Text(corpus, vectors, metadata), self.old)
+        corpus, vectors, encoded = self.tokenise(), self.look_up_vectors(), self.encode_sentences()
+        summary = summarise(corpus, vectors, tokenizer_name(), self.vectors_identity, groups := self._sentence_groups())
+        metadata = TextMetadata(self.tokens_group, self.vectors_group, summary, self.manifest.training, groups)
+        write_text(files, Text(corpus, vectors, metadata, files, encoded), self.old)
         self.is_stored = True
 
 
@@ -125,6 +146,7 @@ class StreamEntries(NamedTuple):
     sampling: Sampling
     is_import: bool
     entries: Mapping[str, ClipEntry]
+    tower: TextModel | None
 
 
 def plan_text(
@@ -141,6 +163,7 @@ def plan_text(
         entries = {clip: entry for stream in videos or streams[:1] for clip, entry in stream.entries.items()}
         contents = request.videos.identities(dataset.clips if videos or not streams else [], entries)
     identity = _vectors_identity(request.manifest.word_vectors, store.text_metadata)
-    text = TextPlan(request.manifest, with_copies_together(dataset, contents), captions, store.text_metadata, identity)
+    towers = {stream.name: stream.tower for stream in streams if stream.tower}
+    text = TextPlan(request, with_copies_together(dataset, contents), captions, store.text_metadata, identity, towers)
     text.take_stored(store.files, corpus)
     return text

@@ -13,22 +13,22 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from vqa_pipe.pipeline.media.worker import SHARED_FRAMES, DecodeRequest, Finished
+from vqa_pipe.pipeline.media.worker import Finished, Request
 
 STALL_SECONDS = 60.0  # without any progress; a video may take as long as it needs
 _START = "import sys; from vqa_pipe.pipeline.media.worker import main; main(*map(int, sys.argv[1:]))"
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """Crops of a clip that is still being decoded."""
+class Arrays:
+    """What a request has sent of a clip that is still being decoded."""
 
     clip_id: str
-    crops: list[tuple[str, bytes, np.ndarray]]  # each with its stream and its digest; uint8 [side, side, 3]
+    labelled: list[tuple[Any, np.ndarray]]
 
 
 def _memory_file() -> IO[bytes]:
@@ -41,15 +41,11 @@ def _memory_file() -> IO[bytes]:
 class _Process:
     """A plain subprocess: `multiprocessing` would run the user's script again, and cannot start in a Dask worker."""
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, size: int) -> None:
         ours, theirs = socket.socketpair()
-        size = SHARED_FRAMES * side * side * 3
-        with (
-            theirs,
-            _memory_file() as file,
-        ):
+        with theirs, _memory_file() as file:
             file.truncate(size)
-            self.pixels = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+            self._memory = mmap.mmap(file.fileno(), size)
             fds = (theirs.fileno(), file.fileno())
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, (*fds, os.getpid()))],
@@ -62,7 +58,7 @@ class _Process:
             )
         self.connection = Connection(ours.detach())
 
-    def decode(self, request: DecodeRequest) -> Iterator[Pictures | Finished]:
+    def decode(self, request: Request) -> Iterator[Arrays | Finished]:
         try:
             self.connection.send(request)
             while self.connection.poll(STALL_SECONDS):
@@ -70,14 +66,13 @@ class _Process:
                 if isinstance(message, Finished):
                     yield message
                     return
-                crops, start = [], 0
-                for stream, digest in message:
-                    side = request.streams[stream][1].crop
-                    pixels = self.pixels[start : (start := start + side * side * 3)]
-                    crops.append((stream, digest, pixels.reshape(side, side, 3).copy()))
+                labelled, start = [], 0
+                for label, shape, dtype in message:
+                    labelled.append((label, array := np.ndarray(shape, dtype, self._memory, start).copy()))
+                    start += array.nbytes
                 self.connection.send(None)
-                if crops:
-                    yield Pictures(request.clip.id, crops)
+                if labelled:
+                    yield Arrays(request.clip.id, labelled)
             self.kill()
             reason = f"hung for {STALL_SECONDS:.0f} s"
         except (EOFError, OSError):
@@ -94,20 +89,20 @@ class _Process:
 class DecoderPool:
     """`started` processes start at once, and the rest when needed. All stay for later requests until `close`.
 
-    `side` is that of the largest crop.
+    Each shares `shared_bytes` of memory with this process, which must hold the largest array that it sends.
     """
 
-    def __init__(self, size: int, side: int, started: int = 0) -> None:
-        self._side = side
-        self._processes = [_Process(side) if number < started else None for number in range(size)]
+    def __init__(self, size: int, shared_bytes: int, started: int = 0) -> None:
+        self._shared_bytes = shared_bytes
+        self._processes = [_Process(shared_bytes) if number < started else None for number in range(size)]
 
-    def decode(self, requests: Sequence[DecodeRequest]) -> Generator[Pictures | Finished | None, None, None]:
-        """Each request's pictures and then its end, mixed with others'; None when nothing has come for a while."""
+    def decode(self, requests: Sequence[Request]) -> Generator[Arrays | Finished | None, None, None]:
+        """Each request's arrays and then its end, mixed with others'; None when nothing has come for a while."""
         pending = iter(requests)
-        events: queue.Queue[Pictures | Finished | BaseException] = queue.Queue(2 * len(self._processes))
+        events: queue.Queue[Arrays | Finished | BaseException] = queue.Queue(2 * len(self._processes))
         stop = threading.Event()
 
-        def put(event: Pictures | Finished | BaseException) -> None:
+        def put(event: Arrays | Finished | BaseException) -> None:
             while not stop.is_set():
                 with suppress(queue.Full):
                     return events.put(event, timeout=0.1)
@@ -119,7 +114,7 @@ class DecoderPool:
                         return
                     process = self._processes[number]
                     if process is None or process.popen.poll() is not None:
-                        process = self._processes[number] = _Process(self._side)
+                        process = self._processes[number] = _Process(self._shared_bytes)
                     for event in process.decode(request):
                         put(event)
             except BaseException as error:

@@ -50,6 +50,19 @@ def cues_inside(clip: Clip, seconds: float) -> list[Cue]:
 
 def choose_frames(clip: Clip, timelines: Sequence[Timeline], rule: SamplingRule) -> list[tuple[int, int]]:
     """(source, frame) for each slot. A clip of several sources counts as those joined."""
+    picks = _picks(clip, timelines, rule)
+    if len(picks) > rule.most_slots:
+        raise ClipError(f"it has {len(picks):,} slots, and at this --grid the limit is {rule.most_slots:,}")
+    return picks
+
+
+def window_around(frame: int, rule: SamplingRule, frames: int) -> tuple[int, ...]:
+    """The frames of a slot's window, in a file of this many frames."""
+    offsets = range(-(rule.window // 2), rule.window - rule.window // 2)
+    return tuple(min(max(frame + offset * rule.window_stride, 0), frames - 1) for offset in offsets)
+
+
+def _picks(clip: Clip, timelines: Sequence[Timeline], rule: SamplingRule) -> list[tuple[int, int]]:
     if rule.steps:
         return _at_steps(timelines, rule.steps)
     if rule.fps:

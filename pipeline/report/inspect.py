@@ -13,7 +13,8 @@ from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.report.audit import audit
 from vqa_pipe.pipeline.report.lines import store_rows
 from vqa_pipe.pipeline.report.pages import Page, chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import DatasetRoot, slot_pictures
+from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.store.pictures import DatasetRoot
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.store.text import Text, Tokens
 

@@ -63,7 +63,7 @@ def extraction_lines(result: "Extraction") -> Iterator[str]:
         yield f"{result.store} has {result.reused:,} of these clips already. Nothing was changed."
         return
     counts = f"{result.extracted:,} clips extracted, {result.reused:,} reused, {len(result.failed):,} failed"
-    yield f"{result.store}: {counts}"
+    yield f"{result.store}: {counts}" + (f", {result.transcribed:,} transcribed" if result.transcribed else "")
     for name, own in result.streams.items() if list(result.streams) != ["frames"] else ():
         yield f"  stream {name}: {own['extracted']:,} extracted, {own['reused']:,} reused, {own['failed']:,} failed"
     if result.frames:
@@ -91,6 +91,8 @@ def _stage_lines(stages: list["StageSummary"]) -> Iterator[str]:
 
 def _text_line(text: "TextSummary") -> str:
     line = f"{text['questions']:,} questions, {text['vocabulary']:,} words"
+    for name, width in text.get("sentence_encoders", {}).items():
+        line += f"; {text['sentences']:,} sentence vectors of {name}, {width} wide"
     if coverage := text.get("coverage"):
         shares = f"{coverage['words']:.1%} of words, {coverage['tokens']:.1%} of tokens"
         return f"{line}; {text['word_vectors']} covers {shares}"
@@ -106,23 +108,32 @@ def settings_rows(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
         sampling += f", {settings['fps']:g} fps"
     elif sampling == "uniform":
         sampling = "each array at its own length"
+    if not settings["width"]:
+        return [("  sampling", sampling), ("  backbone", "none")]
+    grid = f" on a grid of {settings['grid']} by {settings['grid']}" if settings["grid"] else ""
     rows = [
         ("  sampling", sampling),
-        ("  backbone", f"{settings['backbone']}, {settings['width']} wide, precision {settings['precision']}"),
+        ("  backbone", f"{settings['backbone']}, {settings['width']} wide{grid}, precision {settings['precision']}"),
     ]
+    if settings["window"]:
+        rows.append(("  window", f"{settings['window']} frames at a stride of {settings['window_stride']}"))
     if steps := settings["preprocess"]:
         rows += [
-            (
-                "  weights",
-                f"{settings['weights_file'] or 'as published'}, SHA-256 {settings['weights_sha256'][:16]}...",
-            ),
+            ("  weights", _weights(settings)),
             ("  preprocessing", f"resize {steps['resize']} ({steps['interpolation']}), crop {steps['crop']}"),
         ]
     return rows
 
 
+def _weights(settings: Mapping[str, Any]) -> str:
+    revision = f", revision {settings['revision']}" if settings["revision"] else ""
+    return f"{settings['weights_file'] or 'as published'}{revision}, SHA-256 {settings['weights_sha256'][:16]}..."
+
+
 def _stream_rows(name: str, info: "StreamInfo") -> list[tuple[str, str]]:
-    clips = f"{info['clips']:,} clips complete ({info['clips_with_cues']:,} with cues), {len(info['failed']):,} failed"
+    made = f", {info['clips_transcribed']:,} of them model-made" if info["clips_transcribed"] else ""
+    cues = f"{info['clips_with_cues']:,} with cues{made}"
+    clips = f"{info['clips']:,} clips complete ({cues}), {len(info['failed']):,} failed"
     size = f"{info['slots']:,} slots, {info['feature_bytes'] / 1e6:,.1f} MB in {info['parts']:,} parts"
     rows = [(f"stream {name}", f"{clips}; {size}"), *(settings_rows(info["settings"]) if info["settings"] else ())]
     if info["missing_parts"]:
@@ -139,6 +150,9 @@ def store_rows(info: "StoreInfo") -> list[tuple[str, str]]:
     for name, stream in info["streams"].items():
         rows += _stream_rows(name, stream)
     rows += [(f"stream {name}", "is missing: this copy is not complete") for name in info["missing_streams"]]
+    if (heard := info["transcripts"]) and (model := heard["settings"]):
+        counts = f"{heard['clips']:,} clips, {len(heard['failed']):,} failed"
+        rows += [("transcripts", f"{counts}; by {model['backbone']}"), ("  weights", _weights(model))]
     if text := info["text"]:
         rows += [("tokenizer", text["tokenizer"]), ("text", _text_line(text))]
         for task, splits in text["tasks"].items():

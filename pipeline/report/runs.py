@@ -13,7 +13,8 @@ from vqa_pipe.pipeline.evaluation.evaluate import prediction
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
 from vqa_pipe.pipeline.evaluation.scores import Scored, score
 from vqa_pipe.pipeline.report.pages import Page, chart, page_path, write_page
-from vqa_pipe.pipeline.report.pictures import DatasetRoot, slot_pictures
+from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.store.pictures import DatasetRoot
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
 from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import Epoch

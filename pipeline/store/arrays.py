@@ -18,7 +18,7 @@ _CHUNK_BYTES = 64 * 2**20
 
 def encode_part(features: np.ndarray, chunk_rows: int) -> tuple[dict[str, Any], bytes]:
     """The array's metadata and its one shard. Features barely compress, and are read faster raw."""
-    rows, width = features.shape
+    rows, width = len(features), max(1, features.shape[1])
     memory: dict[str, Any] = {}
     array = zarr.create_array(
         memory,
@@ -31,7 +31,7 @@ def encode_part(features: np.ndarray, chunk_rows: int) -> tuple[dict[str, Any], 
         chunk_key_encoding=_FLAT_KEYS,
         config=_KEEP_ALL,
     )
-    if rows:
+    if features.size:
         array[:] = features
     metadata = msgspec.json.decode(memory.pop(METADATA).to_bytes())
     return metadata, b"".join(shard.to_bytes() for shard in memory.values())

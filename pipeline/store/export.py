@@ -1,8 +1,9 @@
-"""`export`: a store's features as files that NumPy or h5py alone can read."""
+"""`export`: a store's features, frames or cues as files that need no vqa-pipe to read."""
 
 import io
 import os
 import posixpath
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -13,7 +14,7 @@ from vqa_pipe.pipeline.core.outputs import check_out, receipted
 from vqa_pipe.pipeline.core.records import ClipProblem, clip_problems
 from vqa_pipe.pipeline.store.reader import Store, open_store
 
-SUFFIXES = {"npy": "-npy", "hdf5": ".hdf5", "tgif-hdf5": "-tgif.hdf5"}
+SUFFIXES = {"npy": "-npy", "hdf5": ".hdf5", "tgif-hdf5": "-tgif.hdf5", "frames": "-frames", "srt": "-srt"}
 ROOT_CLIP = "_root"  # stands for the id ".", of a dataset whose root is itself a folder of frames
 
 
@@ -29,14 +30,17 @@ def export(
     *,
     format: str,
     stream: str | None = None,
+    root: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Export:
-    """Write every complete clip of one stream, in its own number type. The output appears whole or not at all.
+    """Write every complete clip of one stream. Features keep their number type. The output appears whole or not at all.
 
     Args:
-        format: `npy`, `hdf5` or `tgif-hdf5`.
+        format: `npy`, `hdf5` or `tgif-hdf5` for the features, `frames` for the sampled frames as JPEG files with an
+            index, or `srt` for the cues.
         stream: By default, `frames` or the only stream.
+        root: For `frames`: the dataset's folder, if it has moved.
         out: By default, a name made from the store's, in the current folder.
         overwrite: Replace an earlier export there.
     """
@@ -47,20 +51,44 @@ def export(
     opened.check_complete()
     if not opened.clip_ids:
         raise InputError(f"{opened.url} holds no complete clip")
-    names = _tgif_keys(opened) if format == "tgif-hdf5" else {clip: _file_name(clip) for clip in opened.clip_ids}
-    if format == "hdf5" and (outer := set(names.values()) & {posixpath.dirname(name) for name in names.values()}):
-        raise InputError(f"clip {min(outer)} has another clip inside it, which HDF5 cannot hold: use --format npy")
+    names = _names(opened, format)
     default = Path(opened.url).stem + (f"-{stream}" if stream else "") + SUFFIXES[format]
-    path = check_out(out or default, folder=format == "npy", overwrite=overwrite)
+    path, left_out = check_out(out or default, folder="hdf5" not in format, overwrite=overwrite), {}
     with receipted(path) as staged:
         if format == "npy":
-            for clip, name in names.items():
-                (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                np.save(data := io.BytesIO(), opened.clip(clip).features)  # on a file, it can miss a full disk
-                (staged / f"{name}.npy").write_bytes(data.getbuffer())
-        else:
+            _write_npy(staged, opened, names)
+        elif "hdf5" in format:
             _write_hdf5(staged, opened, names)
-    return Export(out=str(path), format=format, clips=len(names), failed=clip_problems(opened.failures))
+        else:
+            from vqa_pipe.pipeline.store.export_media import write_frames, write_subtitles
+
+            write = partial(write_frames, root=root) if format == "frames" else write_subtitles
+            left_out = write(staged, opened, names)
+        if len(left_out) == len(names):
+            raise InputError("no clip can be exported ({}: {})".format(*min(left_out.items())))
+    failed = clip_problems(opened.failures | left_out)
+    return Export(out=str(path), format=format, clips=len(names) - len(left_out), failed=failed)
+
+
+def _names(store: Store, format: str) -> dict[str, str]:
+    """The clips to write, each with its name in the output."""
+    stream = store.stream()
+    if format not in ("frames", "srt") and not stream.settings.width:
+        raise InputError(f"the stream {stream.name} was made with --backbone none: export --format frames or srt")
+    clips = [clip for clip, entry in stream.entries.items() if format != "srt" or any(entry.captions)]
+    if not clips:
+        raise InputError(f"{store.url} holds no cues: extract it with subtitles, or with --transcribe")
+    names = _tgif_keys(store) if format == "tgif-hdf5" else {clip: _file_name(clip) for clip in clips}
+    if format == "hdf5" and (outer := set(names.values()) & {posixpath.dirname(name) for name in names.values()}):
+        raise InputError(f"clip {min(outer)} has another clip inside it, which HDF5 cannot hold: use --format npy")
+    return names
+
+
+def _write_npy(folder: Path, store: Store, names: dict[str, str]) -> None:
+    for clip, name in names.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(data := io.BytesIO(), store.clip(clip).features)  # on a file, it can miss a full disk
+        (folder / f"{name}.npy").write_bytes(data.getbuffer())
 
 
 def _file_name(clip: str) -> str:

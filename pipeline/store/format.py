@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct, field
 
-from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, FrameSettings, Slots, Track, VideoStats
+from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, FrameSettings, Slots, TextModel, Track, VideoStats
 
 FORMAT = "vqa-pipe"
 FORMAT_VERSION = 2
@@ -17,7 +17,7 @@ TEXT, STREAMS = "text", "streams"
 PART_BYTES = 16 * 2**20  # a part is written once it is this large
 # Anything with another name was put there by someone else, and is neither read nor removed.
 GROUP_NAME = re.compile(r"parts-[0-9a-f]{16}")
-TEXT_GROUP_NAME = re.compile(r"(tokens|vectors)-[0-9a-f]{16}")
+TEXT_GROUP_NAME = re.compile(r"(tokens|vectors|sentences)-[0-9a-f]{16}")
 PART_NAME = re.compile(r"[0-9]{6}-[0-9a-f]{16}")
 
 T = TypeVar("T")
@@ -70,6 +70,11 @@ class StreamMetadata(Struct, frozen=True, kw_only=True):
     source: str | None = None  # where --weights or --features was at the last `extract`
     contents: Contents = Contents()
 
+    @property
+    def model(self) -> str:
+        """How to load a model of transformers again: its folder, or its name with its revision."""
+        return self.source or self.settings.pinned_backbone
+
 
 def stream_folder(name: str) -> str:
     return f"{STREAMS}/{name}"
@@ -97,6 +102,7 @@ class ClipEntry(Struct, frozen=True, gc=False, tag="done", tag_field="status", o
     stats: VideoStats | None = field(default=None, name="facts")
     size: int | None = None  # of its sources, in bytes
     track: Track | None = None
+    transcribed_by: str | None = None  # the model that made its captions from speech
 
     @property
     def rows(self) -> int:
@@ -137,6 +143,15 @@ class TextSummary(TypedDict):
     vocabulary: int
     vector_width: NotRequired[int]
     coverage: NotRequired[WordCoverage]
+    sentences: NotRequired[int]  # distinct ones, where they have vectors
+    sentence_encoders: NotRequired[dict[str, int]]  # the width of each, by the text encoder's name or the stream's
+
+
+class SentenceGroup(Struct, frozen=True):
+    group: str
+    model: TextModel
+    width: int
+    of_stream: bool  # the model is that of the stream with the same name
 
 
 class TextMetadata(Struct, frozen=True):
@@ -146,6 +161,11 @@ class TextMetadata(Struct, frozen=True):
     vectors: str
     summary: TextSummary
     training: dict[str, Any]
+    sentences: dict[str, SentenceGroup] = {}
+
+    @property
+    def groups(self) -> set[str]:
+        return {self.tokens, self.vectors, *(each.group for each in self.sentences.values())}
 
 
 def group_metadata(attributes: object) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from vqa_pipe.pipeline.core.errors import InputError, cause
-from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, STREAM_NAME
+from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, SPEECH, STREAM_NAME
 from vqa_pipe.pipeline.store.files import METADATA, Files
 from vqa_pipe.pipeline.store.format import (
     FORMAT,
@@ -46,7 +46,8 @@ def stream_order(name: str) -> tuple[bool, str]:
 
 
 def stream_folders(files: Files) -> list[str]:
-    return sorted((name for name in files.children(STREAMS) if re.match(STREAM_NAME, name)), key=stream_order)
+    names = (name for name in files.children(STREAMS) if name == SPEECH or re.match(STREAM_NAME, name))
+    return sorted(names, key=stream_order)
 
 
 def _read_streams(files: Files) -> dict[str, StreamMetadata]:

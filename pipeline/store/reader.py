@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from vqa_pipe.pipeline.core.errors import InputError
-from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, Cue, Question, Slots
+from vqa_pipe.pipeline.core.records import DEFAULT_STREAM, SPEECH, Cue, Question, Slots
 from vqa_pipe.pipeline.store.files import METADATA, Files, files_at
 from vqa_pipe.pipeline.store.format import (
     TEXT,
@@ -38,7 +38,7 @@ _MEND_COPY = "copy the store again, or run `vqa-pipe extract` to mend it"
 @dataclass(frozen=True)
 class StoredClip:
     id: str
-    features: np.ndarray  # [slots, width]
+    features: np.ndarray  # [slots, width], or under --grid [slots, N, N, width]
     frame_indices: np.ndarray  # int64 [slots]: each row's frame in its source, from 0
     times: np.ndarray  # float64 [slots]: that frame's time in its source, in seconds
     sources: list[str]  # each row's file, under the dataset's root
@@ -48,8 +48,17 @@ class StoredClip:
     @property
     def cues(self) -> list[Cue]:
         """Its dialogue, under any sampling. Times that are not known are NaN."""
-        times = self._entry.cue_times or [(math.nan, math.nan)] * len(self._entry.captions)
-        return [Cue(*span, text) for span, text in zip(times, self._entry.captions, strict=True) if text]
+        return cues_of(self._entry)
+
+    @property
+    def transcribed_by(self) -> str | None:
+        """The model that made its cues from speech; None if they are subtitles."""
+        return self._entry.transcribed_by
+
+
+def cues_of(entry: ClipEntry) -> list[Cue]:
+    times = entry.cue_times or [(math.nan, math.nan)] * len(entry.captions)
+    return [Cue(*span, text) for span, text in zip(times, entry.captions, strict=True) if text]
 
 
 class StoreInfo(StreamInfo):
@@ -61,6 +70,7 @@ class StoreInfo(StreamInfo):
     options: dict[str, Any]
     streams: dict[str, StreamInfo]
     missing_streams: list[str]
+    transcripts: StreamInfo | None
     text: TextSummary | None
 
 
@@ -99,7 +109,8 @@ class Store:
 
     def __init__(self, files: Files, metadata: StoreMetadata, streams: dict[str, StreamMetadata]) -> None:
         self.files, self.metadata, self.stream_metadata = files, metadata, streams
-        self.url, self.dataset, self.streams = files.url, metadata.dataset, list(streams)
+        self.url, self.dataset = files.url, metadata.dataset
+        self.streams = [name for name in streams if name != SPEECH]
         self.missing_streams = [name for name in metadata.streams if name not in streams]
         self._indexed: dict[str, Stream] = {}
         self._texts: list[Text] = []  # read once, also for the copies that `select` makes
@@ -152,7 +163,7 @@ class Store:
         name = self.selected[0].name if name is None else name
         if name in self.missing_streams:
             raise Damaged(f"{self.url} lacks its stream {name}: {_MEND_COPY}")
-        if name not in (self.streams or [DEFAULT_STREAM]):
+        if name not in self.stream_metadata and (self.streams or name != DEFAULT_STREAM):
             raise InputError(f"{self.url} has no stream {name!r}: it has {', '.join(self.streams) or 'none'}")
         return self._index(name)
 
@@ -247,7 +258,7 @@ class Store:
         if self.text_metadata is None:
             raise InputError(f"{self.url} holds no text: run `vqa-pipe extract` without --stages")
         if not self._texts:
-            self._texts.append(read_text(self.files, self.text_metadata))
+            self._texts.append(read_text(self, self.text_metadata))
         return self._texts[0]
 
     def text(self) -> "Text":
@@ -285,6 +296,7 @@ class Store:
             **(next(iter(streams.values()), None) or self.selected[0].info()),
             "streams": streams,
             "missing_streams": self.missing_streams,
+            "transcripts": self.stream(SPEECH).info() if SPEECH in self.stream_metadata else None,
             "text": self.text_metadata.summary if self.text_metadata else None,
         }
 

@@ -41,7 +41,7 @@ def compact(store: str | os.PathLike[str]) -> Compaction:
     parts, size = _size(opened)
     with writing(opened.files):
         upgrade(opened.files)
-        for name in opened.streams:
+        for name in opened.stream_metadata:
             _rewrite(opened, name, _wasteful_parts(opened.stream(name)))
         _drop_leftovers(opened)
     parts_after, size_after = _size(open_store(store))
@@ -73,7 +73,7 @@ def remove(store: str | os.PathLike[str], clips: str | Sequence[str] = (), *, st
 def _remove_clips(store: Store, clips: list[str]) -> Removal:
     from vqa_pipe.pipeline.store.text import drop_other_text, write_text
 
-    streams, files = [store.stream(name) for name in store.streams], store.files
+    streams, files = [store.stream(name) for name in store.stream_metadata], store.files
     text = store.stored_text if store.text_metadata or store.metadata.text else None
     if not streams:  # with no stream to hold a mark, a killed command may have left the earlier text behind
         drop_other_text(store)
@@ -118,12 +118,12 @@ def _remove_clips(store: Store, clips: list[str]) -> Removal:
 
 def _open_whole(path: str | os.PathLike[str]) -> Store:
     store = open_store(path)
-    store.select([*store.streams, *store.missing_streams] or [DEFAULT_STREAM]).check_complete()
+    store.select([*store.stream_metadata, *store.missing_streams] or [DEFAULT_STREAM]).check_complete()
     return store
 
 
 def _size(store: Store) -> tuple[int, int]:
-    return sum(len(store.stream(name).parts) for name in store.streams), sum(store.files.sizes("").values())
+    return sum(len(store.stream(name).parts) for name in store.stream_metadata), sum(store.files.sizes("").values())
 
 
 def _traces(stream: Stream, clips: Collection[str]) -> list[tuple[str, str, ClipEntry]]:
@@ -214,7 +214,7 @@ def _drop_leftovers(store: Store) -> None:
 
     for name in {*stream_folders(store.files), DEFAULT_STREAM}:
         drop_other_groups(store.files, name)
-    for stream in map(store.stream, store.streams):
+    for stream in map(store.stream, store.stream_metadata):
         for part in (*stream.unreadable_parts, *stream.unfinished_parts):
             store.files.remove(f"{stream.group}/{part}")
     drop_other_text(open_store(store.url))

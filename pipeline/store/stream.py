@@ -34,6 +34,7 @@ class Damaged(InputError):
 class StreamInfo(TypedDict):
     clips: int
     clips_with_cues: int
+    clips_transcribed: int  # whose cues a model made from speech
     slots: int
     feature_bytes: int
     parts: int
@@ -86,7 +87,7 @@ class Stream:
                 self.parts[part] = _decode_part(data).attributes
             except (msgspec.DecodeError, UnicodeDecodeError):
                 self.unreadable_parts.append(part)
-        return {part for part, held in self.parts.items() if sizes.get(f"{part}/{SHARD}") == held.shard_bytes}
+        return {part for part, held in self.parts.items() if sizes.get(f"{part}/{SHARD}", 0) == held.shard_bytes}
 
     def _index(self, metadata: StreamMetadata, whole: set[str]) -> None:
         latest: dict[str, ClipEntry | FailedEntry] = {}
@@ -150,6 +151,8 @@ class Stream:
     def _rows(self, entry: ClipEntry) -> np.ndarray:
         """One range read, several times faster than Zarr's general reader."""
         part, settings = self.parts[entry.part], self.settings
+        if not settings.width:
+            return np.empty((entry.rows, 0), settings.dtype)
         shard = f"{self.group}/{entry.part}/{SHARD}"
         if entry.part not in self._chunk_offsets:
             # A shard ends with an (offset, length) pair for each chunk, and their CRC.
@@ -158,13 +161,13 @@ class Stream:
             self._chunk_offsets[entry.part] = np.frombuffer(index, "<u8")[::2]
         first, skipped = divmod(entry.start, part.chunk_rows)
         offsets = self._chunk_offsets[entry.part][first : -(-entry.stop // part.chunk_rows)].tolist()
-        dtype, values = np.dtype(settings.dtype), part.chunk_rows * settings.width
+        dtype, values = np.dtype(settings.dtype), part.chunk_rows * settings.row_values
         start, stop = min(offsets), max(offsets) + values * dtype.itemsize
         if stop > part.shard_bytes:
             raise ValueError("the index points past the end")
         data = self.files.read(shard, start, stop)
         rows = np.concatenate([np.frombuffer(data, dtype, values, offset - start) for offset in offsets])
-        return rows.reshape(-1, settings.width)[skipped : skipped + entry.rows]
+        return rows.reshape(-1, *settings.row_shape)[skipped : skipped + entry.rows]
 
     def info(self) -> StreamInfo:
         made_with = defaultdict(set)
@@ -174,6 +177,7 @@ class Stream:
         return {
             "clips": len(self.entries),
             "clips_with_cues": sum(any(entry.captions) for entry in self.entries.values()),
+            "clips_transcribed": sum(bool(e.transcribed_by and any(e.captions)) for e in self.entries.values()),
             "slots": sum(entry.rows for entry in self.entries.values()),
             "feature_bytes": sum(part.shard_bytes for part in self.parts.values()),
             "parts": len(self.parts),

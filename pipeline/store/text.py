@@ -1,23 +1,34 @@
-"""The text of a store: a group of tokens and flags, and a group of word vectors."""
+"""The text of a store: a group of tokens and flags, one of word vectors, and one for each sentence encoder."""
 
+import os
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.arrays import decode_group, encode_group
 from vqa_pipe.pipeline.store.files import METADATA, Files
-from vqa_pipe.pipeline.store.format import TEXT, TEXT_GROUP_NAME, TextMetadata, TextSummary, group_metadata
+from vqa_pipe.pipeline.store.format import (
+    TEXT,
+    TEXT_GROUP_NAME,
+    SentenceGroup,
+    TextMetadata,
+    TextSummary,
+    group_metadata,
+)
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.stream import Damaged
 from vqa_pipe.pipeline.store.writer import writing
 from vqa_pipe.pipeline.text.corpus import Corpus
 from vqa_pipe.pipeline.text.ragged import Ragged
+from vqa_pipe.pipeline.text.sentences import SentenceVectors, sentence_hashes
 
 _RAGGED = ("sentences", "question_sentences", "clip_sentences", "match_flags")
 _JSON = {"vocabulary": list[str], "questions": list[Question], "clips": dict[str, str]}
@@ -37,6 +48,8 @@ class Text:
     corpus: Corpus
     vectors: np.ndarray | None  # float32 [vocabulary, width], NaN where a word has none
     metadata: TextMetadata
+    files: Files
+    encoded: dict[str, SentenceVectors] = field(default_factory=dict)  # by encoder; each is read when first needed
 
     def __post_init__(self) -> None:
         self.vocabulary, self.questions = self.corpus.vocabulary, self.corpus.questions
@@ -64,6 +77,26 @@ class Text:
         """The caption of each slot, with no match flags."""
         return self._tokens(self._caption_sentences(clip_id), None)
 
+    def vector(self, sentence: str, encoder: str | None = None) -> np.ndarray:
+        """The vector of a question, an option or a cue. `encoder` names a text encoder or an image-text stream."""
+        found = self.sentence_vectors(encoder)
+        (row,) = found.rows(sentence_hashes([sentence]))
+        if row < 0:
+            raise KeyError(f"{self.files.url} has no question, option or cue {sentence!r}")
+        return found.vectors[row].copy()
+
+    def sentence_vectors(self, encoder: str | None = None) -> SentenceVectors:
+        """All of one encoder's vectors. It need not be named if it is the only one."""
+        groups = self.metadata.sentences
+        wanted = (encoder.partition("@")[0], os.path.abspath(encoder)) if encoder else groups
+        if len(names := [name for name in groups if name in wanted]) != 1:
+            others = f"name one of {', '.join(groups)}" if groups else "extract it with --text-encoder"
+            what = f"no sentence vectors of {encoder}" if encoder else f"{len(groups)} sentence encoders"
+            raise InputError(f"{self.files.url} has {what}: {others}")
+        if names[0] not in self.encoded:
+            self.encoded[names[0]] = read_sentences(self.files, groups[names[0]])
+        return self.encoded[names[0]]
+
     def has_captions(self, clip_id: str, captions: tuple[str, ...]) -> bool:
         """Whether these are the captions that were tokenised. No caption and one empty caption count as the same."""
         return self.corpus.clips.get(clip_id, _SILENT) == (fingerprint(captions) if captions else _SILENT)
@@ -73,14 +106,18 @@ class Text:
 
     def without(self, clips: Collection[str]) -> "Text":
         """The text without these clips' captions and questions, and without the words that only they use."""
-        corpus, words = self.corpus.without(clips)
+        corpus, words, sentences = self.corpus.without(clips)
         vectors = None if self.vectors is None or not len(words) else self.vectors[words]
         old, content = self.metadata, fingerprint(corpus.questions, corpus.clips)
-        tokens, vectors_group = (
-            f"{name.partition('-')[0]}-{fingerprint(name, content)}" for name in (old.tokens, old.vectors)
-        )
-        summary = summarise(corpus, vectors, old.summary["tokenizer"], self.word_vectors)
-        return Text(corpus, vectors, TextMetadata(tokens, vectors_group, summary, old.training))
+
+        def renamed(group: str) -> str:
+            return f"{group.partition('-')[0]}-{fingerprint(group, content)}"
+
+        groups = {name: replace(each, group=renamed(each.group)) for name, each in old.sentences.items()}
+        summary = summarise(corpus, vectors, old.summary["tokenizer"], self.word_vectors, groups)
+        metadata = TextMetadata(renamed(old.tokens), renamed(old.vectors), summary, old.training, groups)
+        encoded = {name: self.sentence_vectors(name).take(sentences) for name in groups}
+        return Text(corpus, vectors, metadata, self.files, encoded)
 
     def _own(self, question: Question) -> list[Tokens]:
         number = self._question_numbers[question.id]
@@ -100,7 +137,9 @@ class Text:
         return tokens
 
 
-def summarise(corpus: Corpus, vectors: np.ndarray | None, tokenizer: str, word_vectors: str) -> TextSummary:
+def summarise(
+    corpus: Corpus, vectors: np.ndarray | None, tokenizer: str, word_vectors: str, sentences: dict[str, SentenceGroup]
+) -> TextSummary:
     tasks: dict[str, dict[str, int]] = {}
     for (task, split), count in sorted(Counter((q.task, q.split) for q in corpus.questions).items()):
         tasks.setdefault(task, {})[split] = count
@@ -118,11 +157,24 @@ def summarise(corpus: Corpus, vectors: np.ndarray | None, tokenizer: str, word_v
             "words": float(found.mean()),
             "tokens": float(np.average(found, weights=corpus.word_counts())),
         }
+    if sentences:
+        summary["sentences"] = len(corpus.sentences)
+        summary["sentence_encoders"] = {name: each.width for name, each in sentences.items()}
     return summary
 
 
-def read_text(files: Files, metadata: TextMetadata) -> Text:
-    return Text(read_corpus(files, metadata), read_vectors(files, metadata), metadata)
+def read_text(store: Store, metadata: TextMetadata) -> Text:
+    """The sentence vectors of a stream that has since been dropped or replaced are not served."""
+    weights = {name: stream.settings.weights_sha256 for name, stream in store.stream_metadata.items()}
+    current = {
+        name: each
+        for name, each in metadata.sentences.items()
+        if not each.of_stream or weights.get(name) == each.model.weights_sha256
+    }
+    files = store.files
+    return Text(
+        read_corpus(files, metadata), read_vectors(files, metadata), replace(metadata, sentences=current), files
+    )
 
 
 def read_corpus(files: Files, metadata: TextMetadata) -> Corpus:
@@ -134,6 +186,10 @@ def read_corpus(files: Files, metadata: TextMetadata) -> Corpus:
 
 def read_vectors(files: Files, metadata: TextMetadata) -> np.ndarray | None:
     return _read_group(files, metadata.vectors).get("vectors")
+
+
+def read_sentences(files: Files, sentences: SentenceGroup) -> SentenceVectors:
+    return SentenceVectors(**_read_group(files, sentences.group))
 
 
 def _read_group(files: Files, group: str) -> dict[str, np.ndarray]:
@@ -153,6 +209,8 @@ def write_text(files: Files, text: Text, old: TextMetadata | None) -> None:
     for name in _RAGGED:
         tokens[name], tokens[f"{name}_offsets"] = getattr(corpus, name).values, getattr(corpus, name).offsets
     groups = {metadata.tokens: tokens, metadata.vectors: {} if text.vectors is None else {"vectors": text.vectors}}
+    for name, each in metadata.sentences.items():
+        groups[each.group] = {"hashes": text.encoded[name].hashes, "vectors": text.encoded[name].vectors}
     with writing(files):
         if METADATA not in files.sizes(TEXT):
             files.replace(f"{TEXT}/{METADATA}", group_metadata({}))
@@ -164,13 +222,13 @@ def write_text(files: Files, text: Text, old: TextMetadata | None) -> None:
                 files.remove(f"{TEXT}/{group}")
             files.publish(f"{TEXT}/{group}", encode_group(arrays))
         files.replace(f"{TEXT}/{METADATA}", group_metadata(metadata))
-        for group in {old.tokens, old.vectors} - groups.keys() if old else ():
+        for group in old.groups - groups.keys() if old else ():
             files.remove(f"{TEXT}/{group}")
 
 
 def drop_other_text(store: Store) -> None:
     """Remove the groups that a killed writer published and never switched to, or had not yet dropped."""
-    current = (store.text_metadata.tokens, store.text_metadata.vectors) if store.text_metadata else ()
+    current = store.text_metadata.groups if store.text_metadata else ()
     for group in filter(TEXT_GROUP_NAME.fullmatch, store.files.children(TEXT)):
         if group not in current:
             store.files.remove(f"{TEXT}/{group}")

@@ -31,7 +31,7 @@ class Verification:
 def verify(path: str | os.PathLike[str]) -> Verification:
     """Read the whole store. Damaged clips are marked as failed, so that the next `extract` redoes them."""
     store = open_store(path)
-    streams, damaged = [store.stream(name) for name in store.streams], dict[str, str]()
+    streams, damaged = [store.stream(name) for name in store.stream_metadata], dict[str, str]()
     for stream in streams:
         found = {clip: f"{_DAMAGED}: {reason}" for clip, reason in (stream.lost | _damaged_clips(stream)).items()}
         if found and not stream.missing_parts:  # a copy may be under way, and a mark would hide what it brings
@@ -65,7 +65,8 @@ def _damaged_clips(stream: Stream) -> dict[str, str]:
     damaged: dict[str, str] = {}
     for part, spans in parts.items():
         # Zarr checks what our reader does not need: the array's metadata, the shard's index, and whole chunks.
-        files = {name: stream.files.read(f"{stream.group}/{part}/{name}") for name in (METADATA, SHARD)}
+        names = (METADATA, SHARD) if stream.parts[part].shard_bytes else (METADATA,)
+        files = {name: stream.files.read(f"{stream.group}/{part}/{name}") for name in names}
         bad = unreadable_rows(files, spans)
         for clip in spans:
             try:
@@ -79,7 +80,8 @@ def _damaged_clips(stream: Stream) -> dict[str, str]:
 def _text_problems(store: Store) -> list[str]:
     if store.text_metadata is not None or store.metadata.text:
         try:
-            _ = store.stored_text
+            for encoder in store.stored_text.metadata.sentences:
+                store.stored_text.sentence_vectors(encoder)
         except Damaged as error:
             return [str(error)]
     elif TEXT in store.files.children():

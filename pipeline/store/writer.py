@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from vqa_pipe.pipeline.core.errors import Stopped, cause
-from vqa_pipe.pipeline.core.records import FrameSettings, Slots
+from vqa_pipe.pipeline.core.records import FrameSettings, Slots, VideoStats
 from vqa_pipe.pipeline.store.files import METADATA, Files
 from vqa_pipe.pipeline.store.format import SHARD, ClipEntry, FailedEntry, PartMetadata, StreamMetadata, checksum
 from vqa_pipe.pipeline.store.metadata import read_metadata
@@ -28,10 +28,20 @@ class NewRows:
     entry: ClipEntry
 
     @classmethod
-    def of(cls, features: np.ndarray, slots: Slots, plan: str, stamp: str, content: str) -> "NewRows":
+    def of(
+        cls,
+        features: np.ndarray,
+        slots: Slots,
+        plan: str,
+        stamp: str,
+        content: str,
+        size: int | None = None,
+        stats: VideoStats | None = None,
+    ) -> "NewRows":
         """`features` must have the stream's number type."""
         features, encoded = np.ascontiguousarray(features), msgspec.Raw(msgspec.json.encode(slots))
-        return cls(features, ClipEntry("", 0, len(features), checksum(features, slots), plan, stamp, content, encoded))
+        place = "", 0, len(features), checksum(features, slots)
+        return cls(features, ClipEntry(*place, plan, stamp, content, encoded, stats=stats, size=size))
 
 
 Change = NewRows | ClipEntry | FailedEntry  # a `ClipEntry` amends a clip's entry, and leaves its rows where they are
@@ -85,11 +95,12 @@ class PartWriter:
 
         name = f"{self.generation:06d}-{uuid.uuid4().hex[:16]}"
         part = PartMetadata({}, made_with=made_with or {}, dataset_root=dataset_root)
-        part.chunk_rows = min(self.settings.frames or _UNEVEN_CHUNK_ROWS, _MOST_CHUNK_ROWS)
-        blocks = [np.empty((0, self.settings.width), self.settings.dtype)]
+        usual_rows = self.settings.frames or (1 if self.settings.grid else _UNEVEN_CHUNK_ROWS)
+        part.chunk_rows = min(usual_rows, _MOST_CHUNK_ROWS)
+        blocks = [np.empty((0, self.settings.row_values), self.settings.dtype)]
         for clip_id, change in changes.items():
             if isinstance(change, NewRows):
-                blocks.append(change.features)
+                blocks.append(change.features.reshape(len(change.features), self.settings.row_values))
                 start, part.rows = part.rows, part.rows + len(change.features)
                 change = replace(change.entry, part=name, start=start, stop=part.rows)
             part.clips[clip_id] = change

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -36,8 +37,8 @@ class Corpus:
         """How many words the questions and options use. They come first in the vocabulary, before the captions' own."""
         return int(self.sentences.take(self.question_sentences.values).values.max(initial=-1)) + 1
 
-    def without(self, clips: Collection[str]) -> tuple["Corpus", np.ndarray]:
-        """The corpus without these clips and their questions, and the former number of each word that is left."""
+    def without(self, clips: Collection[str]) -> tuple["Corpus", np.ndarray, np.ndarray]:
+        """The corpus without these clips and their questions, and the former numbers of its words and sentences."""
         questions = np.flatnonzero([all(clip not in clips for clip in q.clips) for q in self.questions])
         own = self.question_sentences.take(questions)
         captions = self.clip_sentences.take(np.flatnonzero([clip not in clips for clip in self.clips]))
@@ -54,7 +55,7 @@ class Corpus:
             clip_sentences=Ragged(numbers[len(own.values) :], captions.offsets),
             match_flags=self.match_flags.take(questions),
         )
-        return corpus, words
+        return corpus, words, used
 
 
 def _renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,11 +65,18 @@ def _renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return distinct[order], order.argsort()[places].astype(np.int32)
 
 
+def distinct_sentences(questions: Sequence[Question], captions: Mapping[str, tuple[str, ...]]) -> list[str]:
+    """In the order in which a corpus numbers them."""
+    return list(
+        dict.fromkeys(chain(*((question.text, *question.options) for question in questions), *captions.values()))
+    )
+
+
 def build_corpus(questions: Sequence[Question], captions: Mapping[str, tuple[str, ...]]) -> Corpus:
-    numbers: dict[str, int] = {}
+    numbers = {text: number for number, text in enumerate(distinct_sentences(questions, captions))}
 
     def numbered(texts: Iterable[str]) -> list[int]:
-        return [numbers.setdefault(text, len(numbers)) for text in texts]
+        return [numbers[text] for text in texts]
 
     own = Ragged.from_rows([numbered((question.text, *question.options)) for question in questions])
     clip_sentences = Ragged.from_rows([numbered(texts) for texts in captions.values()])

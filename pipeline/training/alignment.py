@@ -31,6 +31,11 @@ class Alignment:
 
     def check(self, clips: Iterable[str], needs_rows: bool) -> None:
         """Raise `InputError` now for any of these clips that could not be loaded later."""
+        for stream in (each for each in self._streams if needs_rows and not each.settings.width):
+            raise InputError(
+                f"the stream {stream.name} of {self._store.url} has no features, since it was made with "
+                "--backbone none: name another in --streams"
+            )
         for clip in clips if self._by_cues or len(self._streams) > 1 else ():
             videos = {s.entries[clip].content for s in self._streams if not s.settings.is_import}
             if len(videos) > 1:
@@ -74,11 +79,12 @@ class Alignment:
         ]
 
     def features(self, clip: str) -> np.ndarray:
-        """[slots, width]: the streams' rows side by side."""
+        """[slots, width]: the streams' rows side by side. A grid gives its mean."""
         parts = []
         for stream, rows in zip(self._streams, self.rows(clip), strict=True):
             features = self._store.clip(clip, stream.name).features
-            parts.append(features if rows is None else features[rows])
+            features = features if rows is None else features[rows]
+            parts.append(features.mean((1, 2), np.float32).astype(features.dtype) if features.ndim == 4 else features)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _source_ends(self, clip: str) -> np.ndarray | None:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from vqa_pipe.models.layers import Standardize, WordVectors
 from vqa_pipe.models.spec import Recipe, Shapes
 from vqa_pipe.pipeline.core.errors import InputError
-from vqa_pipe.pipeline.core.records import FrameSettings, Question
+from vqa_pipe.pipeline.core.records import SPEECH, FrameSettings, Question
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.alignment import Alignment
 from vqa_pipe.pipeline.training.answers import AnswerSpace
@@ -35,6 +35,7 @@ class CheckpointMetadata(Versioned, frozen=True, kw_only=True):
     word_vectors: str
     frames: FrameSettings | None  # of the first of the recipe's streams; None if the store held text alone
     joined: tuple[FrameSettings, ...] = ()  # of its other streams
+    transcribe: str | None = None  # the model that made cues for the store's clips without subtitles
 
     @property
     def streams(self) -> dict[str, FrameSettings]:
@@ -51,7 +52,8 @@ def check_inputs(store: Store, recipe: Recipe, questions: Iterable[Question]) ->
         others = [name for name, own in MODELS[recipe.model].variants.items() if own == ("frames",)]
         raise InputError(
             f"{store.url} has no captions, which {recipe.model.upper()} {recipe.variant} reads: extract it with "
-            f"subtitles, or train {f'--variant {others[0]} or ' if others else ''}a --model that reads frames alone"
+            f"subtitles or --transcribe, or train {f'--variant {others[0]} or ' if others else ''}"
+            "a --model that reads frames alone"
         )
     clips = dict.fromkeys(clip for question in questions for clip in question.clips)
     Alignment(store, "captions" in inputs).check(clips, "frames" in inputs)
@@ -82,6 +84,7 @@ class Answerer:
             word_vectors=text.word_vectors,
             frames=next(iter(settings), None),
             joined=tuple(settings[1:]),
+            transcribe=store.stream_metadata[SPEECH].model if SPEECH in store.stream_metadata else None,
         )
         vectors = torch.empty(0, recipe.word_width)
         if text.vectors is not None:
@@ -154,7 +157,7 @@ class Answerer:
 
 
 def _differences(ours: FrameSettings, theirs: FrameSettings) -> list[str]:
-    ignored = {"weights_file"}  # the name of a file of weights, or of a folder of features, says nothing of its content
+    ignored = {"weights_file", "revision"}  # such names say nothing of the content, and nor does a folder's
     if ours.is_unnamed_import and theirs.is_unnamed_import:
         ignored.add("backbone")
     if ours.is_import and None in (ours.frames, theirs.frames):  # arrays that were imported at their own lengths

@@ -30,6 +30,7 @@ from vqa_pipe.pipeline.training.recipe import inputs_of
 
 log = logging.getLogger(__name__)
 _MOMENTS = 3
+_STREAM_OPTIONS = ("sampling", "frames", "fps", "window_stride", "grid", "precision")
 PathLike = str | os.PathLike[str]
 
 
@@ -53,6 +54,7 @@ def ask(
     *,
     options: Sequence[str] = (),
     subtitles: PathLike | None = None,
+    transcribe: PathLike | None = None,
     weights: PathLike | Sequence[PathLike] | None = None,
     word_vectors: PathLike | None = None,
     subtitle_language: str | None = None,
@@ -64,7 +66,8 @@ def ask(
     Args:
         options: Those of a multiple choice.
         subtitles: By default, those beside or inside the video.
-        weights: The files that the run's streams were made with, if those were not the published weights.
+        transcribe: The Whisper model for a video without subtitles. By default, that of the training store.
+        weights: The files or folders that the run's streams were made with, if not the published weights.
         word_vectors: The training store's, if they have moved.
         subtitle_language: Which subtitles to take where the video has several.
         frames_fps: The rate of a folder of numbered images.
@@ -80,6 +83,9 @@ def ask(
     files = _weights_by_stream(
         streams, predictor.folder, [weights] if isinstance(weights, str | os.PathLike) else weights or ()
     )
+    reads_captions = any("captions" in inputs_of(recipe) for recipe in predictor.recipes)
+    at_midpoints = any(settings.row_per_caption for settings in streams.values())
+    transcribe = (transcribe or metadata.transcribe) if (reads_captions or at_midpoints) and not subtitles else None
     with tempfile.TemporaryDirectory(prefix="vqa-pipe-") as folder:
         root, out = Path(folder, "video"), Path(folder, "store")
         clip = _lay_out(root, Path(video).expanduser().absolute(), subtitles)
@@ -92,9 +98,11 @@ def ask(
                 root=root,
                 out=out,
                 stream=name,
-                **{key: getattr(settings, key) for key in ("sampling", "frames", "fps", "backbone", "precision")},
+                **{key: getattr(settings, key) for key in _STREAM_OPTIONS},
+                backbone=settings.pinned_backbone,
                 weights=files[name],
                 word_vectors=vectors_source,
+                transcribe=transcribe,
                 subtitle_language=subtitle_language,
                 frames_fps=frames_fps,
                 device=device,
@@ -102,13 +110,16 @@ def ask(
             if result.failed:
                 raise InputError(result.failed[0]["reason"].replace(f"{root}/", ""))
         store, explanations = open_store(out), []
-        reads_captions = any("captions" in inputs_of(recipe) for recipe in predictor.recipes)
         if reads_captions and result.without_cues:
             raise InputError(result.without_cues[0]["reason"].replace(f"{root}/", ""))
-        at_midpoints = any(settings.row_per_caption for settings in streams.values())
         if (reads_captions or at_midpoints) and not store.clip(clip, name).cues:
             seen = "one frame and no caption" if at_midpoints else "no caption"
-            log.warning("%s has no subtitles, so the model sees %s: give --subtitles", video, seen)
+            log.warning(
+                "%s has no subtitles%s, so the model sees %s: give --subtitles",
+                video,
+                " or speech" * bool(transcribe),
+                seen,
+            )
         (asked,) = store.questions()
         for member, answerer in zip(predictor.runs, predictor.answerers(), strict=True):
             explanations.append(explain(answerer, store, asked, answerer.adopt(store, device)))

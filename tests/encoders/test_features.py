@@ -33,7 +33,7 @@ from vqa_pipe.pipeline.media.crop import crop
 RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLAIN = Preprocess(8, 8, "bilinear", (0.5,) * 3, (0.5,) * 3)
+PLAIN = Preprocess(8, 8, "bilinear", (0.5,) * 3, (0.5,) * 3, False)
 
 
 def extracted(root, **options):
@@ -48,7 +48,7 @@ def extracted(root, **options):
 def small_resnet18():
     """Real weights on pictures of 64 pixels."""
     real = load_backbone(RESNET18, find_weights(RESNET18))
-    return Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std))
+    return Backbone(real.network, Preprocess(64, 64, "bilinear", real.preprocess.mean, real.preprocess.std, False))
 
 
 def check_real_weights(root, device):
@@ -199,10 +199,10 @@ def test_crop_equals_resize_then_centre_crop():
         )
         interpolation, image = draw.choice(["bilinear", "bicubic"]), Image.fromarray(pixels)
         expected = v2.CenterCrop(56)(v2.Resize(64, v2.InterpolationMode(interpolation))(image))
-        found = crop(image, Preprocess(64, 56, interpolation, (), ()))
+        found = crop(image, Preprocess(64, 56, interpolation, (), (), False))
         assert np.array_equal(found, expected), seed
     strip = Image.fromarray(np.repeat(np.array([[0, 200, 0]] * 2, np.uint8), 20_000, axis=1))
-    assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), ())), np.full((56, 56), 200))
+    assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), (), False)), np.full((56, 56), 200))
 
 
 @pytest.mark.parametrize("side", [6, 7, 13, 14, 20, 28])
@@ -230,7 +230,7 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
     mixed, embedder = embed(backbone, [PrecisionMode(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"bf16 after 7 blocks in fp32"}
     assert 0.9995 <= cosines(mixed, exact).min() < 1 - 1e-9
-    monkeypatch.setattr(arithmetic, "CHECK_COSINE", 1 - 1e-9)
+    monkeypatch.setattr("vqa_pipe.pipeline.encoders.embedder.CHECK_RESNET_COSINE", 1 - 1e-9)
     safer, embedder = embed(backbone, [PrecisionMode(torch.bfloat16), PrecisionMode(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"fp32"}
     np.testing.assert_array_equal(safer, exact)

@@ -17,7 +17,7 @@ from tests.reference import assert_same_stores, run
 from vqa_pipe.pipeline import extract, open_store, verify
 from vqa_pipe.pipeline.core.records import Clip, Preprocess, SamplingRule
 from vqa_pipe.pipeline.media import pool
-from vqa_pipe.pipeline.media.worker import DecodeRequest
+from vqa_pipe.pipeline.media.requests import DecodeRequest
 
 
 def test_kill_9_then_the_same_command(tmp_path, options, unbroken):
@@ -79,12 +79,12 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_clip(tmp_path, monkeypatch, n
     monkeypatch.setattr(pool, "STALL_SECONDS", 4.0)
     make_gif(tmp_path / "long.gif", 200)
     make_gif(tmp_path / "next.gif")
-    preprocess, decoders = Preprocess(8, 8, "bilinear", (), ()), pool.DecoderPool(1, 8)
+    preprocess, decoders = Preprocess(8, 8, "bilinear", (), (), False), pool.DecoderPool(1, 2000)
     streams = {"frames": (SamplingRule(200), preprocess)}
     jobs = [DecodeRequest(str(tmp_path), Clip(name, (name,)), streams, "pyav") for name in ("long.gif", "next.gif")]
     before, struck, results = set(psutil.Process().children()), threading.Event(), {}
     for event in decoders.decode(jobs):
-        if isinstance(event, pool.Pictures) and not struck.is_set():
+        if isinstance(event, pool.Arrays) and not struck.is_set():
             (decoder,) = set(psutil.Process().children()) - before
             decoder.send_signal(number)
             struck.set()

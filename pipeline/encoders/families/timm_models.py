@@ -9,23 +9,24 @@ from typing import TYPE_CHECKING, Any
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hub import hub_file
 from vqa_pipe.pipeline.core.records import Preprocess
+from vqa_pipe.pipeline.encoders.encoder import Encoder
 from vqa_pipe.pipeline.encoders.weights import load_weights, read_weights
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 # timm keeps an image-text model's projection where a classifier would be, and gives its width as the number of classes.
 _PROJECTION_WIDTHS = {384, 512, 640, 768, 1024, 1152, 1280}
 _TOKEN_OUTPUTS = ("", "soft", "merge")  # the values of `global_pool` that leave several tokens
 
 
-class TimmModel:
-    def __init__(self, name: str, config: Any) -> None:
+class TimmModel(Encoder):
+    def __init__(self, name: str, config: Any, pooled: bool = True) -> None:
         channels, height, width = config.input_size
         if channels != 3 or height != width or config.crop_mode not in ("center", "squash") or config.crop_pct > 1:
             raise InputError(f"--backbone {name} needs preprocessing other than a resize and a square crop")
-        self._name, self._config = name, config
-        self.projected = config.num_classes in _PROJECTION_WIDTHS
+        self._name, self._config, self._pooled = name, config, pooled
+        self.projected = pooled and config.num_classes in _PROJECTION_WIDTHS
         self.preprocess = Preprocess(
             int(height / config.crop_pct),
             height,
@@ -36,9 +37,13 @@ class TimmModel:
         )
 
     @cached_property
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         import torch
 
+        from vqa_pipe.pipeline.encoders.layers import output_shape
+
+        if not self._pooled:
+            return output_shape(lambda: _last_map(self._create()), self._config.input_size)[0]
         try:
             with torch.device("meta"):  # this makes no weights
                 network = self._create()
@@ -47,9 +52,12 @@ class TimmModel:
         if getattr(network, "global_pool", None) in _TOKEN_OUTPUTS:
             raise InputError(
                 f"--backbone {self._name} gives a sequence of tokens, not one vector for each picture: "
-                "choose a model with a pooled output"
+                "give --grid, or choose a model with a pooled output"
             )
         return network.num_classes or network.head_hidden_size
+
+    def spatial(self) -> "TimmModel":
+        return TimmModel(self._name, self._config, pooled=False)
 
     def published_weights(self) -> Path:
         from huggingface_hub.errors import EntryNotFoundError
@@ -71,7 +79,8 @@ class TimmModel:
             with suppress(Exception):  # loading the weights then says what does not fit
                 state = rename(dict(state), network)
         classifiers = [classifier] if isinstance(classifier, str) else classifier or []
-        return load_weights(network, state, classifiers, f"{weights} does not hold weights of {self._name}")
+        load_weights(network, state, classifiers, f"{weights} does not hold weights of {self._name}")
+        return network if self._pooled else _last_map(network)
 
     def _create(self) -> Any:
         import timm
@@ -83,9 +92,26 @@ class TimmModel:
         return timm.create_model(name, num_classes=self._config.num_classes if self.projected else 0)
 
 
+def _last_map(network: Any) -> "nn.Module":
+    from vqa_pipe.pipeline.encoders.layers import Readout, token_map
+    from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
+
+    def read(model: Any, pixels: "Tensor") -> "Tensor":
+        found = model.forward_features(pixels)
+        if found.ndim == 3:
+            return token_map(found)
+        return found if found.shape[1] == model.num_features else found.permute(0, 3, 1, 2)
+
+    if is_plain_resnet(network):  # left as it is, it can be rebuilt for speed
+        network.reset_classifier(0, global_pool="")
+        return network
+    return Readout(network, read)
+
+
 def find(name: str) -> TimmModel | None:
     import timm
 
+    name = name.removeprefix("timm/")  # as the Hub lists it
     with suppress(RuntimeError):  # timm knows the model but not its tag
         if ":" not in name and (config := timm.get_pretrained_cfg(name)):
             return TimmModel(name, config)

@@ -61,14 +61,12 @@ class FoldedResNet:
         with single_core_threads(lanes.count, "build", lanes.device) as pool:
             self._blocks = list(pool.map(build, range(fp32_blocks if dtype == torch.int8 else len(folders))))
         if dtype == torch.int8:
-            example = self._maps(normalise(torch.from_numpy(np.stack(calibration_pictures(shape[1])))))
+            example = self(normalise(torch.from_numpy(np.stack(calibration_pictures(shape[1])))))
             self._blocks.append(QuantisedBlocks((folder() for folder in folders[fp32_blocks:]), example))
 
-    def _maps(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
+        """The last feature map."""
         x = self._pool(self._stem(x.to(self._stem_dtype)))
         for block in self._blocks:
             x = block(x)
         return x
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._maps(x).mean((2, 3), dtype=torch.float32)

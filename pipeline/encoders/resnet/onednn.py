@@ -1,4 +1,4 @@
-"""oneDNN's fused convolutions. These operators are private to torch, so they are used in this file alone."""
+"""oneDNN's convolutions and linear layers. These operators are private to torch, so no other file uses them."""
 
 import platform
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from vqa_pipe.pipeline.encoders.resnet.folding import Folded
+
+_TYPICAL_ROWS = 1024
 
 
 def _holds(probe: Callable[[], object]) -> bool:
@@ -39,6 +41,17 @@ def _matches_plain(dtype: torch.dtype) -> bool:
     return torch.allclose(found, torch.stack([plain, plain + x]).relu(), atol=0.01 if dtype == torch.float32 else 6)
 
 
+@cache
+def has_linear(dtype: torch.dtype) -> bool:
+    """Whether `PackedLinear` runs here, and gives what a plain layer does."""
+
+    def matches() -> bool:
+        x, weight = torch.rand(2, 8, 8, generator=torch.Generator().manual_seed(0))
+        return torch.allclose(PackedLinear(weight, x[0], dtype)(x), x @ weight.T + x[0], atol=0.1)
+
+    return available() and (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16())) and _holds(matches)
+
+
 def has_bf16() -> bool:
     """Whether the processor multiplies bf16 itself. Plain AVX-512 only emulates it, more slowly than fp32."""
     native = _holds(lambda: torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
@@ -47,6 +60,18 @@ def has_bf16() -> bool:
 
 def has_vnni() -> bool:
     return _holds(lambda: torch.cpu._is_vnni_supported())
+
+
+class PackedLinear:
+    """A linear layer that takes and gives fp32, and multiplies in `dtype`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._dtype, self._bias = dtype, None if bias is None else bias.to(dtype)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self._dtype).contiguous()
+        return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "").float()
 
 
 class FusedConv:

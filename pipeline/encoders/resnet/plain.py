@@ -22,9 +22,9 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, pooled: bool) -> None:
         super().__init__()
-        channels = 64
+        self._pooled, channels = pooled, 64
         self.conv1, self.bn1 = _layer(3, channels, 7, 2)
         self.maxpool = nn.MaxPool2d(3, 2, 1)
         for stage, (count, width) in enumerate(_STAGES, 1):
@@ -37,7 +37,7 @@ class ResNet(nn.Module):
         x = self.maxpool(self.bn1(self.conv1(x)).relu_())
         for stage in range(1, len(_STAGES) + 1):
             x = self.get_submodule(f"layer{stage}")(x)
-        return x.mean((2, 3))
+        return x.mean((2, 3)) if self._pooled else x
 
 
 def _layer(channels_in: int, channels_out: int, size: int, stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
