@@ -35,7 +35,9 @@ class Networks:
             self._shift, self._scale = levels
         self._built: dict[PrecisionMode, Network] = {}
         self._lanes, self._building = lanes, threading.Lock()
-        self.batch_size = max(1, int(lanes.batch_size / backbone.input_cost))
+        # A transformer's layers are so wide that on a CPU, a full batch needs fresh pages of memory every time.
+        share = 1 if lanes.on_gpu or is_plain_resnet(backbone.network) else 0.5
+        self.batch_size = max(1, int(share * lanes.batch_size / backbone.input_cost))
 
     def run(self, mode: PrecisionMode, inputs: Sequence[Any], most: int | None = None) -> np.ndarray:
         """[inputs, values], in batches of up to `most`. Batches are halved whenever memory runs out."""

@@ -3,6 +3,7 @@
 torch gives fp32 matrix products to MKL, which reaches half of an AMD processor's peak, and packs the weights each time.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from vqa_pipe.pipeline.encoders.resnet import onednn
+
+_GELU_SLOPE, _GELU_CUBIC = torch.tensor(math.sqrt(8 / math.pi)), 0.044715 * math.sqrt(8 / math.pi)
 
 
 class ThroughOneDNN(TorchFunctionMode):
@@ -27,6 +30,7 @@ class ThroughOneDNN(TorchFunctionMode):
             functional.linear: self._linear,
             torch.conv2d: self._convolution,
             torch.conv3d: self._convolution,
+            functional.gelu: self._gelu,
             functional.multi_head_attention_forward: self._attention,
         }
 
@@ -50,6 +54,12 @@ class ThroughOneDNN(TorchFunctionMode):
         dtype = self._dtype if x.shape[1] > 3 else x.dtype  # bf16 cannot hold a picture's 256 levels
         bias = None if bias is None else bias.to(dtype)
         return torch.mkldnn_convolution(x.to(dtype), weight.to(dtype), bias, padding, stride, dilation, groups).float()
+
+    def _gelu(self, usual: Any, input: Tensor, approximate: str = "none") -> Tensor:
+        """The same function by way of the sigmoid, which torch computes several times faster than tanh."""
+        if approximate != "tanh":
+            return usual(input)
+        return torch.addcmul(_GELU_SLOPE, input, input, value=_GELU_CUBIC).mul_(input).sigmoid_().mul_(input)
 
     def _attention(self, usual: Any, *args: Any, **named: Any) -> Any:
         """Given transposed inputs, `nn.MultiheadAttention` copies its weights once for every token."""
