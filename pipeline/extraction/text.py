@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ import numpy as np
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Dataset, Question, Sampling, TextModel
+from vqa_pipe.pipeline.datasets.manifest import Manifest
 from vqa_pipe.pipeline.datasets.splits import with_copies_together
+from vqa_pipe.pipeline.extraction.options import Options
 from vqa_pipe.pipeline.extraction.request import Request
 from vqa_pipe.pipeline.extraction.sentences import SentencePlan, text_encoder
 from vqa_pipe.pipeline.store.files import Files
@@ -31,15 +33,15 @@ from vqa_pipe.pipeline.text.tokens import tokenizer_name
 class TextPlan:
     """The wanted text, with whatever part of it the store holds already."""
 
-    request: Request
+    manifest: Manifest
     questions: list[Question]
     captions: dict[str, tuple[str, ...]]
     old: TextMetadata | None
     vectors_identity: str
-    towers: dict[str, TextModel]  # by stream
+    towers: dict[str, TextModel] = field(default_factory=dict)  # by stream
+    options: Options = field(default_factory=lambda: Options.checked({}))  # where to encode sentences
 
     def __post_init__(self) -> None:
-        self.manifest = self.request.manifest
         # A group is named for all that decides its content, so equal names mean that nothing needs to be redone.
         common = [self.manifest.name, tokenizer_name(), fingerprint(self.questions, self.captions)]
         self.tokens_group = f"tokens-{fingerprint('flag', [*common, sorted(PRONOUNS)])}"
@@ -88,7 +90,7 @@ class TextPlan:
         return self.vectors
 
     def encode_sentences(self) -> dict[str, SentenceVectors]:
-        return {name: each.complete(self.request.options) for name, each in self.encoders.items()}
+        return {name: each.complete(self.options) for name, each in self.encoders.items()}
 
     def write(self, files: Files) -> None:
         corpus, vectors, encoded = self.tokenise(), self.look_up_vectors(), self.encode_sentences()
@@ -164,6 +166,7 @@ def plan_text(
         contents = request.videos.identities(dataset.clips if videos or not streams else [], entries)
     identity = _vectors_identity(request.manifest.word_vectors, store.text_metadata)
     towers = {stream.name: stream.tower for stream in streams if stream.tower}
-    text = TextPlan(request, with_copies_together(dataset, contents), captions, store.text_metadata, identity, towers)
+    questions = with_copies_together(dataset, contents)
+    text = TextPlan(request.manifest, questions, captions, store.text_metadata, identity, towers, request.options)
     text.take_stored(store.files, corpus)
     return text
