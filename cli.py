@@ -43,6 +43,14 @@ def _for_each_run(result: Any, describe: Callable[[Any], Iterable[str]]) -> Iter
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), default="test", show_default=True)
+scored_split_option = click.option(
+    "--split", type=click.Choice(["train", "val", "test"]), help="[default: test, or the last that a file answers]"
+)
+own_model_option = click.option(
+    "--model", multiple=True, metavar="FILE.py:CLASS", help="For a run of your own model, that model again."
+)
+_ANSWER_FORMATS = click.Choice(["from-0", "from-1", "letter", "text"])
+predicted_option = click.option("--answers", type=_ANSWER_FORMATS, help="What a file's predictions are, if in doubt.")
 run_store_option = click.option("--store", metavar="STORE", help="[default: the one that the run was trained on]")
 stream_option = click.option("--stream", metavar="NAME", help="[default: frames, or the only one]")
 subtitle_language_option = click.option(
@@ -80,13 +88,17 @@ class TrainingCommand(click.Command):
 
     @cached_property
     def _model_options(self) -> list[click.Parameter]:
-        from vqa_pipe.pipeline.training.recipe import MODELS, settings
+        from vqa_pipe.pipeline.training.recipe import MODELS, NAMED_MODELS, settings
 
         options: list[click.Parameter] = [
-            click.Option(["--model"], type=click.Choice(list(MODELS)), help="[default: that of the dataset's paper]")
+            click.Option(
+                ["--model"], help=f"{', '.join(NAMED_MODELS)} or FILE.py:CLASS.  [default: the dataset's paper's]"
+            )
         ]
         if self.name == "train":
-            variants = "; ".join(f"for {name} {', '.join(spec.variants)}" for name, spec in MODELS.items())
+            variants = "; ".join(
+                f"for {name} {', '.join(spec.variants)}" for name, spec in MODELS.items() if spec.learns
+            )
             options.append(
                 click.Option(
                     ["--variant"], default="full", show_default=True, help=f"Which inputs and layers: {variants}."
@@ -179,7 +191,7 @@ def demo(as_json: bool, **options: Any) -> None:
     "--questions", multiple=True, metavar="FILE", help="Once for each file.  [default: questions.* in the root]"
 )
 @click.option("--columns", metavar="PAIRS", help="Name the columns that are not recognised: video=vid,answer=gt.")
-@click.option("--answers", type=click.Choice(["from-0", "from-1", "letter", "text"]), help="What your answers are.")
+@click.option("--answers", type=_ANSWER_FORMATS, help="What your answers are.")
 @click.option("--stages", default="frames,text", show_default=True, help="Run only these.")
 @click.option("--limit", type=int, help="Extract only the dataset's first N clips.")
 @click.option("--max-failures", type=int, default=0, show_default=True, help="Exit with 1 if more clips fail.")
@@ -290,19 +302,41 @@ def train(as_json: bool, **options: Any) -> None:
 
 
 @cli.command()
-@click.argument("run")
-@split_option
+@click.argument("run", metavar="RUN|FILE")
+@scored_split_option
 @run_store_option
+@click.option("--by", multiple=True, metavar="FIELD", help="Break the score down by this field of the questions.")
+@own_model_option
+@predicted_option
 @device_option
 @json_option
 def evaluate(run: str, as_json: bool, **options: Any) -> None:
-    """Score a run, an ensemble or a folder of them, beside what can be scored without looking.
+    """Score runs, a file of predictions or `similarity`, beside what can be scored without looking.
 
     Example: vqa-pipe evaluate runs/pororoqa-mdam
     """
     from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 
     _finish(result := evaluate(run, **options), _for_each_run(result, score_lines.evaluation_lines), as_json)
+
+
+@cli.command()
+@click.argument("a")
+@click.argument("b")
+@scored_split_option
+@run_store_option
+@own_model_option
+@predicted_option
+@device_option
+@json_option
+def compare(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Test whether two runs or files of predictions differ, and list the questions on which they do.
+
+    Example: vqa-pipe compare runs/folder-transformer llm-answers.jsonl
+    """
+    from vqa_pipe.pipeline.evaluation.compare import compare
+
+    _finish(result := compare(a, b, **options), _for_each_run(result, score_lines.comparison_lines), as_json)
 
 
 @cli.command()
@@ -316,6 +350,7 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 )
 @click.option("--out", metavar="FILE", help="[default: predictions-<split> in the run's folder]")
 @run_store_option
+@own_model_option
 @device_option
 @json_option
 def predict(run: str, as_json: bool, **options: Any) -> None:
@@ -335,6 +370,7 @@ def predict(run: str, as_json: bool, **options: Any) -> None:
 @click.option("--out", metavar="DIR", help="[default: ensemble/ beside the runs]")
 @click.option("--overwrite", is_flag=True, help="Replace the ensemble there.")
 @run_store_option
+@own_model_option
 @device_option
 @json_option
 def ensemble(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -410,15 +446,17 @@ def inspect(store: str, clip: str | None, as_json: bool, **options: Any) -> None
 
 
 @cli.command()
-@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-@split_option
+@click.argument("runs", nargs=-1, required=True, metavar="RUN|FILE...")
+@scored_split_option
 @run_store_option
+@own_model_option
+@predicted_option
 @moved_root_option
 @click.option("--out", metavar="FILE", default="report.html", show_default=True)
 @device_option
 @json_option
 def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Write an HTML page with runs' scores, curves and attention.
+    """Write an HTML page on runs and files of predictions: scores, comparisons, curves and attention.
 
     Example: vqa-pipe report runs/
     """
@@ -443,12 +481,16 @@ def report(runs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     help="Once for each file or folder that the run's streams were made with.",
 )
 @click.option("--word-vectors", metavar="NAME|FILE", help="The training store's, if they have moved.")
+@click.option("--start", type=click.FloatRange(0), help="Ask about the video from this second on.")
+@click.option("--end", type=click.FloatRange(0), help="Ask about the video up to this second.")
+@own_model_option
+@click.option("--backbone", metavar="MODEL", help="For similarity.  [default: google/siglip-base-patch16-224]")
 @device_option
 @json_option
 def ask(run: str, video: str, question: str, as_json: bool, **options: Any) -> None:
-    """Answer a question on a new video, and name the moments attended to.
+    """Answer a question on a new video, and name the moments attended to. RUN may be `similarity`, which needs no run.
 
-    Example: vqa-pipe ask runs/folder-sta new.mp4 "What moves?" --option "the ball" --option "the box"
+    Example: vqa-pipe ask similarity new.mp4 "What moves?" --option "the ball" --option "the box"
     """
     from vqa_pipe.pipeline.workflows.ask import answer_lines, ask
 

@@ -104,10 +104,31 @@ class Sentences:
     ids: Tensor  # [words] int64
     flags: Tensor  # [words, 5] uint8: own flags, then match flags
     words: SequenceLayout  # words per sentence
+    vectors: Tensor | None = None  # [sentences, width], from the store's sentence encoders
 
     def to(self, device: torch.device) -> "Sentences":
         words = self.words.to(device)
-        return Sentences(words.send(self.ids), words.send(self.flags), words)
+        return Sentences(words.send(self.ids), words.send(self.flags), words, _sent(self.vectors, words))
+
+
+@dataclass(frozen=True)
+class Cues:
+    """The stories' dialogue at its own times, apart from their slots. A story may have none."""
+
+    text: Sentences
+    stories: SequenceLayout  # cues per story
+    times: Tensor  # [cues]: the middle of each, in seconds
+    # [questions, 1 + options, cues, 2]: how much of the question, and of each option, each cue of its story repeats.
+    # The first number counts a word for less the more cues have it, and the second is the plain share of the words.
+    overlaps: Tensor
+
+    def to(self, device: torch.device) -> "Cues":
+        stories = self.stories.to(device)
+        return Cues(self.text.to(device), stories, stories.send(self.times), stories.send(self.overlaps))
+
+
+def _sent(tensor: Tensor | None, layout: SequenceLayout) -> Tensor | None:
+    return None if tensor is None else layout.send(tensor)
 
 
 @dataclass(frozen=True)
@@ -126,6 +147,8 @@ class Batch:
     frames: Tensor | None  # [slots, features]
     captions: Sentences | None  # one per slot, with zeros for match flags
     matches: Tensor | None  # [words, 2] uint8: for each question in turn, its story's match flags
+    times: Tensor | None = None  # [slots], in seconds from the start of the story's first clip
+    cues: Cues | None = None
 
     def to(self, device: torch.device) -> "Batch":
         slots = self.slots.to(device)
@@ -135,9 +158,11 @@ class Batch:
             options=self.options and self.options.to(device),
             choices=self.choices.to(device),
             slots=slots,
-            frames=None if self.frames is None else slots.send(self.frames),
+            frames=_sent(self.frames, slots),
             captions=self.captions and self.captions.to(device),
-            matches=None if self.matches is None else slots.send(self.matches),
+            matches=_sent(self.matches, slots),
+            times=_sent(self.times, slots),
+            cues=self.cues and self.cues.to(device),
         )
 
 

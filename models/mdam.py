@@ -304,7 +304,7 @@ class MDAM(nn.Module):
 class MDAMRecipe(Recipe, frozen=True, kw_only=True, tag="mdam"):
     hinge_share: Annotated[Fraction, described("MDAM: the share of the epochs in the second phase.")]
     hinge_learning_rate: Annotated[LearningRate, described("MDAM: the second phase's rate.")]
-    heads: Annotated[Depth, described("MDAM: attention heads.")]
+    heads: Annotated[Depth, described("Attention heads.")]
     attention_layers: Annotated[Depth, described("MDAM: L_attn.")]
     fusion_layers: Annotated[Depth, described("MDAM: L_m.")]
     positions: Annotated[Size, described("MDAM: M, the word positions.")]
@@ -348,7 +348,7 @@ SPEC = ModelSpec(
     },
     default={
         **{"epochs": 20, "learning_rate": 0.0001, "hinge_learning_rate": 0.00001, "hinge_share": 0.25},
-        **{"schedule": "cosine", "group_size": 8, "standardize": True},
+        **{"schedule": "cosine", "group_size": 8, "standardize": True, "patience": 5},
     },
     variants=VARIANTS,
     answer_kinds=("choice",),

@@ -48,10 +48,19 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], described("auto is mixed where that is faster.")] = (
         "auto"
     )
+    patience: Annotated[
+        int, Meta(ge=0, le=1_000_000), described("End a phase after this many epochs with no progress; 0 never does.")
+    ] = 0
+    spans: Annotated[bool, described("Cut a question's story to its start and end, where it has them.")] = False
 
     @property
     def model(self) -> str:
         return str(self.__struct_config__.tag)
+
+    @property
+    def title(self) -> str:
+        """The name under which its scores are shown."""
+        return self.model
 
 
 R = TypeVar("R", bound=Recipe)
@@ -61,6 +70,11 @@ class Shapes(NamedTuple):
     features: int  # of a slot, with all its streams joined
     answer_kind: AnswerKind
     classes: int  # the words that it can answer with; 0 for a choice or a count
+    streams: tuple[int, ...] = ()  # the width of each stream in `features`
+    slots: int | None = None  # of a clip, if the first stream takes a fixed number of steps
+    sentences: int = 0  # the width of a sentence's vectors, with all their encoders joined
+    shared: tuple[tuple[slice, slice], ...] = ()  # for each image-text stream, its columns in a slot and in a sentence
+    network: Any = None  # the class of a user's own model
 
 
 class Phase(NamedTuple):
@@ -90,7 +104,7 @@ class ModelSpec(Generic[R]):
     recipe: type[R]
     paper: Mapping[str, Any]  # a value for every setting of the recipe
     default: Mapping[str, Any] = field(default_factory=dict)  # what the default recipe changes
-    variants: Mapping[str, tuple[str, ...]]  # the inputs of each, from `frames` and `captions`; `full` is the default
+    variants: Mapping[str, tuple[str, ...]]  # `full` is the default. `training.dataset` explains the inputs of each
     answer_kinds: tuple[AnswerKind, ...]
     build: Callable[[R, Shapes, WordVectors], nn.Module]  # a network from a `Batch` to an `Output`
     phases: Callable[[R, AnswerKind], list[Phase]] = one_phase
@@ -100,6 +114,8 @@ class ModelSpec(Generic[R]):
     ablations: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # rows of `ablate`; by default, variants
     published: Mapping[str, Published] = field(default_factory=dict)  # by benchmark
     architecture: tuple[str, ...] = ()  # the settings that make it the paper's model, however it was trained
+    reads_sentences: bool = False  # it is given the sentence vectors that the store has
+    learns: bool = True
     preference: int = 0  # without --model, the suitable model with the highest is trained; 0 is never chosen
 
     @property

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.core.errors import InputError as InputError
     from vqa_pipe.pipeline.core.errors import Stopped as Stopped
+    from vqa_pipe.pipeline.evaluation.compare import compare as compare
     from vqa_pipe.pipeline.evaluation.ensemble import ensemble as ensemble
     from vqa_pipe.pipeline.evaluation.evaluate import evaluate as evaluate
     from vqa_pipe.pipeline.evaluation.evaluate import predict as predict
@@ -41,6 +42,7 @@ _MODULES = {
     "verify": "store.verify",
     "train": "training.train",
     "evaluate": "evaluation.evaluate",
+    "compare": "evaluation.compare",
     "predict": "evaluation.evaluate",
     "ensemble": "evaluation.ensemble",
     "ablate": "workflows.ablate",

@@ -99,6 +99,12 @@ class Question(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True):
     def __hash__(self) -> int:
         return hash(self.id)
 
+    @property
+    def span(self) -> tuple[float, float] | None:
+        if self.start is None and self.end is None:
+            return None
+        return self.start or 0, math.inf if self.end is None else self.end
+
 
 class Dataset(Struct):
     """What a reader found on disk."""

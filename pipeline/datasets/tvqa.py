@@ -25,6 +25,7 @@ def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
     for split, path in split_files(root, layout.questions, "tvqa_{}.jsonl", test="test_public"):
         for row in read_json(path, manifest.encodings):
             labelled = split != "test" or "answer_idx" in row.cells
+            start, end = _span(row)
             dataset.questions.append(
                 Question(
                     id=unique(row, row.text("qid")),
@@ -36,6 +37,8 @@ def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
                     task="tvqa",
                     type=row.text("show_name", required=False) or None,
                     origin=split,
+                    start=start,
+                    end=end,
                 )
             )
     lines = None
@@ -57,6 +60,14 @@ def read(root: Path, manifest: Manifest, context: ScanContext) -> Dataset:
         except InputError as error:
             dataset.clips.append(replace(clip, subtitle_problem=str(error)))
     return dataset
+
+
+def _span(row: Row) -> tuple[float | None, float | None]:
+    """`ts` is `start-end` in seconds. A few published rows have `NaN-NaN`, and so no span."""
+    start, _, end = row.text("ts", required=False).partition("-")
+    times = Row(row.path, row.unit, row.number, {"the start of ts": start, "the end of ts": end})
+    first, last = map(times.seconds, times.cells)
+    return (None, None) if first is None or last is None else (min(first, last), max(first, last))
 
 
 def _layout(root: Path, manifest: Manifest) -> Layout:

@@ -9,6 +9,7 @@ import torch
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store, StoredClip
+from vqa_pipe.pipeline.training.alignment import nearest
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.dataset import QuestionDataset, collate
 from vqa_pipe.pipeline.training.hardware import Hardware
@@ -66,11 +67,22 @@ def _moments(dataset: QuestionDataset, question: Question, weights: dict[str, np
             return []  # the model reads captions alone, and the rows have no times by which to find their frames
         captions = dialogue.captions if dialogue else clip.captions or [""] * len(clip.features)
         slots += zip(repeat(clip), range(len(clip.features)) if rows is None else rows.tolist(), captions)
-    moments = []
-    for number, span in enumerate(dataset.spans(question.clips)):
+    moments, said = [], _cues_by_slot(dataset, question)
+    for number, span in enumerate(dataset.spans(*dataset.story_key(question))):
         clip, row, _ = slots[(span.start + span.stop - 1) // 2]
-        caption = " ".join(text for _, _, text in slots[span] if text)
+        caption = " ".join(said[number] if said else (text for _, _, text in slots[span] if text))
         shares = {name: float(each[number] / each.sum()) for name, each in weights.items()}
         seconds = None if np.isnan(clip.times[row]) else float(clip.times[row])
         moments.append(Moment(clip.id, row, int(clip.frame_indices[row]), seconds, caption, shares))
     return moments
+
+
+def _cues_by_slot(dataset: QuestionDataset, question: Question) -> list[list[str]]:
+    """For a model that reads cues at their own times, the text of those that are nearest to each slot."""
+    story = dataset.story(*dataset.story_key(question))
+    if story.cues is None or story.times is None:
+        return []
+    said: list[list[str]] = [[] for _ in story.times]
+    for slot, text in zip(nearest(story.times, story.cues.times), story.cues.lines, strict=True):
+        said[slot].append(text)
+    return said

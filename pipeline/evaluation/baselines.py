@@ -31,7 +31,8 @@ def baselines(
     else:  # the expected squared error of a uniform guess is its squared bias plus its variance
         errors = answers.targets(questions) - answers.highest_count / 2
         scores = {"chance": (errors**2 + ((answers.highest_count + 1) ** 2 - 1) / 12).tolist()}
-    scores |= {name: list(map(rule, hashed)) for name, rule in _learned_rules(answers, training).items()}
+    rules = _learned_rules(answers, training) if training else {}
+    scores |= {name: list(map(rule, hashed)) for name, rule in rules.items()}
     return {name: np.array(values) for name, values in scores.items()}
 
 

@@ -19,6 +19,7 @@ from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import read_json, write_json
 from vqa_pipe.pipeline.training.jobs import ValidationScore, validation_score
+from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs, holds_only_hidden_files
 from vqa_pipe.pipeline.training.seen import Seen
 
@@ -80,6 +81,7 @@ def ensemble(
     seed: int = 0,
     overwrite: bool = False,
     store: StoreLike = None,
+    model: OwnModels = None,
     device: str = "auto",
 ) -> Ensemble:
     """Mix runs into one that `evaluate` and `predict` take like any other, with weights chosen on validation.
@@ -91,6 +93,7 @@ def ensemble(
         seed: For the search.
         overwrite: Replace the ensemble there.
         store: By default, the one that the first run was trained on.
+        model: For runs of your own models, those again.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
     folders = dict.fromkeys(folder.resolve() for path in runs for folder in find_runs(path))
@@ -107,7 +110,7 @@ def ensemble(
     if _is_ensemble(folder) and not overwrite:
         raise InputError(f"{folder} holds an ensemble: name another --out, or add --overwrite")
 
-    predictor = Predictor(members[0].folder, members, [1.0] * len(members))
+    predictor = Predictor(members[0].folder, members, [1.0] * len(members), model)
     opened, task = predictor.task(store)
     seen, scorable = predictor.scorable(opened, task, "val")
     questions = scorable.questions

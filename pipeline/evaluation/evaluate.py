@@ -1,6 +1,7 @@
 """`evaluate` and `predict`: scoring runs on a split, and writing out their answers."""
 
 import os
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -10,10 +11,13 @@ from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.outputs import check_out, receipted
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.datasets.conventions import SUBMISSION_FORMATS
-from vqa_pipe.pipeline.evaluation.predictor import Predictor
-from vqa_pipe.pipeline.evaluation.scores import Evaluation, score
+from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
+from vqa_pipe.pipeline.evaluation.scores import Evaluation
+from vqa_pipe.pipeline.evaluation.subjects import score_all
+from vqa_pipe.pipeline.evaluation.untrained import predictors_at
 from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.answers import AnswerSpace
+from vqa_pipe.pipeline.training.own_models import OwnModels
 
 
 class Evaluations(TypedDict):
@@ -41,17 +45,33 @@ class PredictionFiles(TypedDict):
 
 
 def evaluate(
-    run: str | os.PathLike[str], *, split: str = "test", store: StoreLike = None, device: str = "auto"
+    run: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    store: StoreLike = None,
+    by: str | Sequence[str] = (),
+    model: OwnModels = None,
+    answers: AnswerFormat | None = None,
+    device: str = "auto",
 ) -> Evaluation | Evaluations:
-    """Score a run's best checkpoint or an ensemble, beside rules that see no video.
+    """Score a run's best checkpoint, an ensemble or a file of predictions, beside rules that see no video.
 
     Args:
-        run: A run's folder. For a folder that holds several, the result's `runs` lists their results.
-        split: `train`, `val` or `test`. Validation stands in for a test split that has no labels.
-        store: By default, the one that the run was trained on.
+        run: A run's folder, a file with an `id` and a `prediction` for each question, or `similarity`. Where that
+            gives several results, as for several runs or tasks, the result's `runs` lists them.
+        split: `train`, `val` or `test`. By default `test`, or for a file, the last that it has predictions for.
+            Validation stands in for a test split that has no labels.
+        store: By default, the one that the run was trained on, or else the only one in `stores/`.
+        by: Fields of the questions, by whose values the score is broken down.
+        model: For runs of your own models, those again: `file.py:Class`, `package.module:Class` or the classes.
+        answers: Whether a file's predictions count `from-0` or `from-1`, or are a `letter` or an option's `text`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
-    results = [score(predictor, split, store, device).result for predictor in Predictor.below(run)]
+    results = []
+    for scored in score_all([run], split, store, device, model, answers)[0]:
+        if fields := [by] if isinstance(by, str) else by:
+            scored.result["by"] = {field: scored.each.by_field(field) for field in fields}
+        results.append(scored.result)
     return results[0] if len(results) == 1 else Evaluations(runs=results)
 
 
@@ -62,6 +82,7 @@ def predict(
     format: str = "jsonl",
     out: str | os.PathLike[str] | None = None,
     store: StoreLike = None,
+    model: OwnModels = None,
     device: str = "auto",
 ) -> PredictionFile | PredictionFiles:
     """Write an answer for each question of a split, labelled or not. The other keywords are those of `evaluate`.
@@ -73,11 +94,13 @@ def predict(
     if format not in SUBMISSION_FORMATS:
         raise InputError(f"there is no format {format!r}: choose from {', '.join(SUBMISSION_FORMATS)}")
     extension, kind, encode = SUBMISSION_FORMATS[format]
-    predictors, results = Predictor.below(run), list[PredictionFile]()
+    predictors, results = predictors_at(run, store, model), list[PredictionFile]()
     if out is not None and len(predictors) > 1:
         raise InputError(
             f"{run} holds {len(predictors)} runs, and --out is one file: name one, such as {predictors[0].folder}"
         )
+    if out is None and not predictors[0].runs:
+        raise InputError(f"{run} has no folder of its own: name a file with --out")
     path = None if out is None else check_out(out)
     for predictor in predictors:
         opened, task = predictor.task(store)

@@ -17,6 +17,7 @@ from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store, open_st
 from vqa_pipe.pipeline.training.answerer import Answerer, check_inputs
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import Versioned, read_json
+from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs
 from vqa_pipe.pipeline.training.seen import Scorable, Seen
@@ -40,25 +41,30 @@ class Predictor:
     folder: Path
     runs: list[Run]
     weights: list[float]
+    model: OwnModels = None  # the user's own models, as the command has named them
 
     @classmethod
-    def open(cls, folder: Path) -> "Predictor":
+    def open(cls, folder: Path, model: OwnModels = None) -> "Predictor":
         if Run(folder).exists():
-            return cls(folder, [Run(folder)], [1.0])
+            return cls(folder, [Run(folder)], [1.0], model)
         members = read_json(folder / ENSEMBLE, EnsembleFile).members
         runs = [Run(folder / member.run) for member in members]
         for run, member in zip(runs, members, strict=True):
             if run.checksum() != member.checksum:
                 raise InputError(f"{run.folder} has changed since {folder} was made: run `vqa-pipe ensemble` again")
-        return cls(folder, runs, [member.weight for member in members])
+        return cls(folder, runs, [member.weight for member in members], model)
 
     @classmethod
-    def below(cls, path: str | os.PathLike[str]) -> list["Predictor"]:
-        return [cls.open(folder) for folder in find_runs(path)]
+    def below(cls, path: str | os.PathLike[str], model: OwnModels = None) -> list["Predictor"]:
+        return [cls.open(folder, model) for folder in find_runs(path)]
 
     @cached_property
     def recipes(self) -> list[Recipe]:
         return [run.settings().recipe for run in self.runs]
+
+    @property
+    def own_store(self) -> str:
+        return self.runs[0].settings().store
 
     def task(self, store: StoreLike) -> tuple[Store, Task]:
         """The store given, or the one that it was trained on, with its runs' streams selected; and its task there."""
@@ -75,7 +81,7 @@ class Predictor:
         for folder in (self.folder, *(run.folder for run in self.runs)):
             if (folder / SEEN).exists():
                 return read_json(folder / SEEN, Seen)
-        now = data_fingerprint(store.select(self.recipes[0].streams), task, "captions" in inputs_of(self.recipes[0]))
+        now = data_fingerprint(store.select(self.recipes[0].streams), task, self.recipes[0])
         unchanged = self.runs[0].settings().data_fingerprint == now
         return Seen.of(store, task) if unchanged else None
 
@@ -110,7 +116,7 @@ class Predictor:
     def answerers(self) -> Iterator[Answerer]:
         """Each run's best model, loaded when its turn comes."""
         for run in self.runs:
-            answerer = Answerer.load(run.checkpoint())
+            answerer = Answerer.load(run.checkpoint(), self.model)
             if not run.finished():
                 log.warning("%s is not finished; its best checkpoint so far is used", run.folder)
             yield answerer

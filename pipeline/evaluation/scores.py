@@ -1,18 +1,23 @@
-"""A predictor's score on a split, with its interval and the blind baselines."""
+"""Scores on a split, with their intervals and the blind baselines."""
 
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.datasets.conventions import reported_types
+from vqa_pipe.pipeline.datasets.tables import column_name
 from vqa_pipe.pipeline.evaluation.baselines import baselines
 from vqa_pipe.pipeline.evaluation.intervals import interval
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
 from vqa_pipe.pipeline.evaluation.published import PaperScore, published
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
 from vqa_pipe.pipeline.training.answers import AnswerSpace, Metric, best_answers
+from vqa_pipe.pipeline.training.tasks import Task
 
 
 class Score(TypedDict):
@@ -32,38 +37,89 @@ class Score(TypedDict):
     clears_baseline: bool
 
 
+class Unreadable(TypedDict):
+    id: str
+    prediction: str
+
+
 class Evaluation(Score):
-    run: str
+    run: str  # or the file of predictions
     task: str
     split: str
-    model: str
+    model: str  # empty for a file
     variant: str
     streams: list[str]
     members: int
     excluded: int  # questions that the run trained or validated on
+    unanswered: list[str]  # the ids that a file has no prediction for; they count as wrong
+    unreadable: list[Unreadable]  # predictions that name no single answer; they count as wrong too
     mse_zero_as_one: NotRequired[float]
     by_type: dict[str, Score]
+    by: NotRequired[dict[str, dict[str, Score]]]  # for each field that was asked for, by its value
     paper: PaperScore | None
     note: str | None
 
 
-class Scored(NamedTuple):
-    """An evaluation with what it was made from."""
-
-    result: Evaluation
-    store: Store
-    questions: list[Question]
-    is_right: np.ndarray  # bool [questions]: whether the answer that `predict` writes is the right one
-
-
 @dataclass(frozen=True)
-class _PerQuestion:
+class PerQuestion:
+    """How a run or a file did on each question that counts."""
+
     answers: AnswerSpace
     questions: list[Question]
-    scores: np.ndarray
+    lost: list[Question]  # the split's other questions, whose clips are not in the store
+    given: list[int | str | None]  # an option's index, a count or a word
+    scores: np.ndarray  # the chance of being right, or the squared error
     is_tied: np.ndarray
     is_overlapping: np.ndarray
     baselines: dict[str, np.ndarray]
+
+    def evaluation(self, **described: Any) -> Evaluation:
+        """`described` has the other fields, of which those that only a run or only a file has may be left out."""
+        first = self.questions[0]
+        result: dict[str, Any] = {
+            "run": "",
+            "task": first.task,
+            "split": "",
+            "model": "",
+            "variant": "",
+            "streams": [],
+            "members": 0,
+        }
+        result |= self.summary(list(range(len(self.questions))), len(self.lost))
+        result |= {
+            "excluded": 0,
+            "unanswered": [],
+            "unreadable": [],
+            "by_type": self.grouped(reported_types),
+            "paper": None,
+        }
+        if self.answers.kind == "count":
+            errors = [
+                score if given is None else (max(1, int(given)) - max(1, int(question.answer or 0))) ** 2
+                for question, given, score in zip(self.questions, self.given, self.scores, strict=True)
+            ]
+            result["mse_zero_as_one"] = float(np.mean(errors))
+        return cast(Evaluation, result | described)
+
+    def grouped(self, groups_of: Callable[[Question], Iterable[str]]) -> dict[str, Score]:
+        rows, lost = defaultdict(list), Counter(name for question in self.lost for name in groups_of(question))
+        for row, question in enumerate(self.questions):
+            for name in groups_of(question):
+                rows[name].append(row)
+        return {name: self.summary(rows[name], lost[name]) for name in sorted(rows)}
+
+    def by_field(self, field: str) -> dict[str, Score]:
+        """A question counts under each value of a field that is a list, and under `(none)` if it has no value."""
+        name, known = column_name(field), {name for question in self.questions for name in _fields(question)}
+        if name not in known:
+            raise InputError(f"--by {field}: the questions have no such field; choose from {', '.join(sorted(known))}")
+
+        def values(question: Question) -> set[str]:
+            value = _fields(question).get(name)
+            listed = value if isinstance(value, list | tuple) else [value]
+            return {str(each) for each in listed if each not in (None, "")} or {"(none)"}
+
+        return self.grouped(values)
 
     def summary(self, rows: list[int], missing: int) -> Score:
         metric, cost, value = self.answers.metric, self.answers.cost, float(self.scores[rows].mean())
@@ -86,44 +142,60 @@ class _PerQuestion:
         return summary
 
 
+def _fields(question: Question) -> dict[str, Any]:
+    answer = question.options[int(question.answer or 0)] if question.options else question.answer
+    own = {"video": question.clips, "question": question.text, "answer": answer, "type": question.type}
+    return own | {"task": question.task, "start": question.start, "end": question.end} | question.fields
+
+
+class Scored(NamedTuple):
+    """An evaluation with what it was made from."""
+
+    result: Evaluation
+    store: Store
+    each: PerQuestion
+    predictor: Predictor | None  # None for a file
+
+
+def scored_split(task: Task, split: str) -> tuple[str, str | None]:
+    """Validation stands in for a test split that has no labels. Returns the split, and a note if it does."""
+    if split == "test" and not task.labelled("test"):
+        return "val", "test has no labelled questions here, so this is validation"
+    return split, None
+
+
+def lost_questions(store: Store, task: Task, split: str) -> list[Question]:
+    present = {question.id for question in store.questions()}
+    return [q for q in store.questions(True) if (q.task, q.split) == (task.name, split) and q.id not in present]
+
+
 def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> Scored:
     opened, task = predictor.task(store)
-    scored = "val" if split == "test" and not task.labelled("test") else split
+    scored, note = scored_split(task, split)
     seen, scorable = predictor.scorable(opened, task, scored)
     questions, recipe = scorable.questions, predictor.recipes[0]
     answers, predictions = predictor.predictions(opened, task, questions, device)
-    targets = answers.targets(questions)
-    each = _PerQuestion(
+    decided = answers.decide(predictions, questions).tolist()
+    each = PerQuestion(
         answers,
         questions,
-        answers.per_question_scores(predictions, targets),
-        best_answers(predictions).sum(1) > 1,
+        lost_questions(opened, task, scored),
+        [answers.classes[number] for number in decided] if answers.kind == "word" else decided,
+        answers.per_question_scores(predictions, answers.targets(questions)),
+        best_answers(predictions).sum(1) > 1 if answers.kind != "count" else np.zeros(len(questions), bool),
         np.array(scorable.overlapping),
         baselines(answers, seen.train, questions),
     )
-    present = {question.id for question in opened.questions()}
-    lost = [q for q in opened.questions(True) if (q.task, q.split) == (task.name, scored) and q.id not in present]
-    types, lost_types = list(map(reported_types, questions)), list(map(reported_types, lost))
     papers = [published(opened, member) for member in predictor.recipes]
-    result: Evaluation = {
-        "run": str(predictor.folder),
-        "task": task.name,
-        "split": scored,
-        "model": recipe.model,
-        "variant": recipe.variant,
-        "streams": [stream.name for stream in opened.selected],
-        "members": len(predictor.runs),
-        **each.summary(list(range(len(questions))), task.missing[scored]),
-        "excluded": scorable.excluded,
-        "by_type": {
-            name: each.summary(
-                [row for row, own in enumerate(types) if name in own], sum(name in own for own in lost_types)
-            )
-            for name in sorted(set().union(*types))
-        },
-        "paper": papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None,
-        "note": None if scored == split else "test has no labelled questions here, so this is validation",
-    }
-    if answers.kind == "count":
-        result["mse_zero_as_one"] = float(answers.per_question_scores(predictions.clip(1), targets.clip(1)).mean())
-    return Scored(result, opened, questions, answers.decide(predictions, questions) == targets)
+    result = each.evaluation(
+        run=str(predictor.folder),
+        split=scored,
+        model=recipe.title,
+        variant=recipe.variant,
+        streams=[stream.name for stream in opened.selected],
+        members=len(predictor.recipes),
+        excluded=scorable.excluded,
+        paper=papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None,
+        note=note,
+    )
+    return Scored(result, opened, each, predictor)

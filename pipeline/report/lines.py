@@ -30,14 +30,14 @@ def _counted(count: int, plural: str) -> str:
     return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
-def _first(lines: list[str], most: int) -> Iterator[str]:
+def first_lines(lines: list[str], most: int) -> Iterator[str]:
     yield from lines[:most]
     if len(lines) > most:
         yield f"... and {len(lines) - most:,} more; --json lists them all"
 
 
 def _problem_lines(problems: Sequence["ClipProblem"], label: str, most: int = _FAILURES_SHOWN) -> Iterator[str]:
-    return _first([f"{label}: {p['clip']}: {p['reason'].removeprefix(p['clip'] + ': ')}" for p in problems], most)
+    return first_lines([f"{label}: {p['clip']}: {p['reason'].removeprefix(p['clip'] + ': ')}" for p in problems], most)
 
 
 def _as_options(options: Mapping[str, Any]) -> str:
@@ -53,7 +53,9 @@ def extraction_lines(result: "Extraction") -> Iterator[str]:
     yield from _problem_lines(result.failed, "would fail" if result.dry_run else "failed")
     yield from _problem_lines(result.kept, "kept as it was")
     yield from _problem_lines(result.without_cues, "stored without cues", _OTHERS_SHOWN)
-    yield from _first([f"not read: {each['file']}: {each['reason']}" for each in result.passed_over], _OTHERS_SHOWN)
+    yield from first_lines(
+        [f"not read: {each['file']}: {each['reason']}" for each in result.passed_over], _OTHERS_SHOWN
+    )
     yield from (f"note: {note}: {count:,}" for note, count in result.notes.items())
     if result.remembered:
         yield f"as the store remembers: {_as_options(result.remembered)}"

@@ -4,22 +4,32 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.colors import TABLEAU_COLORS
 
+from vqa_pipe.pipeline.core.errors import InputError
+from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
+from vqa_pipe.pipeline.evaluation.compare import comparison
 from vqa_pipe.pipeline.evaluation.evaluate import prediction
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
-from vqa_pipe.pipeline.evaluation.scores import Scored, score
+from vqa_pipe.pipeline.evaluation.scores import Scored
+from vqa_pipe.pipeline.evaluation.subjects import score_all
 from vqa_pipe.pipeline.report.pages import Page, chart, page_path, write_page
 from vqa_pipe.pipeline.report.pictures import slot_pictures
+from vqa_pipe.pipeline.report.score_lines import difference_cells, verdict
 from vqa_pipe.pipeline.store.pictures import DatasetRoot
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
+from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import Epoch
 
 _EXAMPLES = 2  # right ones, and as many wrong ones
+_DISAGREEMENTS = 50
 _MOMENTS = 40  # of a longer story, those with the most attention
 
 
@@ -27,58 +37,62 @@ class _Listed(NamedTuple):
     """A row of a page's table."""
 
     name: str
-    colour: str | None  # of its curves; an ensemble has none
-    predictor: Predictor
+    colour: str | None  # of its curves; an ensemble or a file has none
     scored: Scored
 
 
 def write_report(
     runs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
-    split: str = "test",
+    split: str | None = None,
     store: StoreLike = None,
     root: DatasetRoot = None,
+    model: OwnModels = None,
+    answers: AnswerFormat | None = None,
     out: str | os.PathLike[str] = "report.html",
     device: str = "auto",
 ) -> Page:
-    """Write an HTML page with runs' scores, learning curves and examples of attention.
+    """Write an HTML page on runs and files of predictions: scores, comparisons, learning curves and attention.
 
-    `split`, `store` and `device` are those of `evaluate`. `root` is the dataset's folder, if it has moved.
+    `root` is the dataset's folder, if it has moved. The other keywords are those of `evaluate`.
     """
     path, tasks = page_path(out), defaultdict[tuple[str, ...], list[_Listed]](list)
     named = [runs] if isinstance(runs, str | os.PathLike) else runs
-    predictors = list({each.folder.resolve(): each for run in named for each in Predictor.below(run)}.values())
-    top = os.path.commonpath([predictor.folder.resolve().parent for predictor in predictors])
-    colours, stores = list(map(str, TABLEAU_COLORS.values())), dict[str, StoreLike]()
-    for predictor in predictors:
-        settings = predictor.runs[0].settings()
-        scored = score(predictor, split, stores.get(settings.store, store), device)
-        stores[settings.store] = scored.store
-        listed = tasks[settings.store, settings.dataset, scored.result["task"], scored.result["split"]]
-        colour = colours[len(listed) % len(colours)] if len(predictor.runs) == 1 else None
-        listed.append(_Listed(os.path.relpath(predictor.folder.resolve(), top), colour, predictor, scored))
+    found = chain(*score_all(named, split, store, device, model, answers))
+    results = {(Path(each.result["run"]).resolve(), each.result["task"]): each for each in found}
+    top, colours = os.path.commonpath([place.parent for place, _ in results]), list(map(str, TABLEAU_COLORS.values()))
+    for (place, task), scored in results.items():
+        listed = tasks[scored.store.url, scored.store.dataset, task, scored.result["split"]]
+        colour = colours[len(listed) % len(colours)] if scored.predictor and len(scored.predictor.runs) == 1 else None
+        listed.append(_Listed(os.path.relpath(place, top), colour, scored))
     sections = [
         {"title": task if task == dataset else f"{dataset}: {task}"} | _section(listed, root, device)
         for (_, dataset, task, _), listed in tasks.items()
     ]
-    write_page(path, "runs.html", sections=sections)
+    write_page(path, "runs.html", sections=sections, cells=difference_cells, verdict=verdict, listed=_DISAGREEMENTS)
     return {"out": str(path), "notes": []}
 
 
 def _section(listed: list[_Listed], root: DatasetRoot, device: str) -> dict[str, Any]:
-    """The examples are those of the first run that reads the most of a story."""
-    first, single = listed[0].scored.result, [each for each in listed if each.colour]
-    histories = [(each.predictor.runs[0].history(), each.colour) for each in single]
-    shown = max(single, key=lambda each: len(inputs_of(each.predictor.recipes[0])), default=None)
-    shown = shown if shown and inputs_of(shown.predictor.recipes[0]) else None
+    """Each is compared with the first. The examples are those of the first model that reads the most of a story."""
+    first = listed[0].scored.result
+    single = [(each, p) for each in listed if (p := each.scored.predictor) and len(p.recipes) == 1]
+    histories = [(run.history(), each.colour) for each, predictor in single for run in predictor.runs]
+    seeing = [(each, predictor) for each, predictor in single if inputs_of(predictor.recipes[0])]
+    shown = max(seeing, key=lambda pair: len(inputs_of(pair[1].recipes[0])), default=None)
+    comparisons = []
+    for each in listed[1:]:
+        with suppress(InputError):  # they have no question in common
+            comparisons.append({**comparison(listed[0].scored, each.scored), "a": listed[0].name, "b": each.name})
     return {
         "split": first["split"],
         "metric": first["metric"],
         "results": [{**each.scored.result, "name": each.name, "colour": each.colour} for each in listed],
+        "comparisons": comparisons,
         "charts": _curves(histories, first["metric"]) if histories else [],
         "changes_loss": any(len({line["loss"] for line in history}) > 1 for history, _ in histories),
-        "examples_of": shown and shown.name,
-        "examples": _examples(shown, root, device) if shown else [],
+        "examples_of": shown and shown[0].name,
+        "examples": _examples(shown[0].scored, shown[1], root, device) if shown else [],
     }
 
 
@@ -97,9 +111,9 @@ def _curves(histories: list[tuple[list[Epoch], str | None]], metric: str) -> lis
     return [curve(title, key) for title, key in titles.items()]
 
 
-def _examples(listed: _Listed, root: DatasetRoot, device: str) -> list[dict[str, Any]]:
-    _, store, questions, is_right = listed.scored
-    answerer, examples = next(listed.predictor.answerers()), []
+def _examples(scored: Scored, predictor: Predictor, root: DatasetRoot, device: str) -> list[dict[str, Any]]:
+    store, questions, answerer, examples = scored.store, scored.each.questions, next(predictor.answerers()), []
+    is_right = [given == question.answer for given, question in zip(scored.each.given, questions, strict=True)]
     hardware, order = answerer.adopt(store, device), random.Random(0).sample(range(len(questions)), len(questions))
     for right in (True, False):
         for question in [questions[row] for row in order if is_right[row] == right][:_EXAMPLES]:

@@ -68,14 +68,14 @@ class Text:
 
     def story(self, question: Question) -> list[Tokens]:
         """The caption of each slot of its clips, matched against the question."""
-        sentences = [sentence for clip in question.clips for sentence in self._caption_sentences(clip)]
+        sentences = [sentence for clip in question.clips for sentence in self.caption_rows(clip)]
         words = sum(len(self.corpus.sentences[sentence]) for sentence in sentences)
         matches = self.corpus.match_flags[self._question_numbers[question.id]]
         return self._tokens(sentences, matches[len(matches) - words :])
 
     def captions(self, clip_id: str) -> list[Tokens]:
         """The caption of each slot, with no match flags."""
-        return self._tokens(self._caption_sentences(clip_id), None)
+        return self._tokens(self.caption_rows(clip_id), None)
 
     def vector(self, sentence: str, encoder: str | None = None) -> np.ndarray:
         """The vector of a question, an option or a cue. `encoder` names a text encoder or an image-text stream."""
@@ -97,12 +97,19 @@ class Text:
             self.encoded[names[0]] = read_sentences(self.files, groups[names[0]])
         return self.encoded[names[0]]
 
+    def question_rows(self, question: Question) -> np.ndarray:
+        """The rows of the question and its options, in the `sentence_vectors` of any encoder."""
+        return self.corpus.question_sentences[self._question_numbers[question.id]]
+
+    def caption_rows(self, clip_id: str) -> list[int]:
+        return self.corpus.clip_sentences[self._clip_numbers[clip_id]].tolist() if clip_id in self._clip_numbers else []
+
     def has_captions(self, clip_id: str, captions: tuple[str, ...]) -> bool:
         """Whether these are the captions that were tokenised. No caption and one empty caption count as the same."""
         return self.corpus.clips.get(clip_id, _SILENT) == (fingerprint(captions) if captions else _SILENT)
 
     def caption_count(self, clip_id: str) -> int:
-        return len(self._caption_sentences(clip_id))
+        return len(self.caption_rows(clip_id))
 
     def without(self, clips: Collection[str]) -> "Text":
         """The text without these clips' captions and questions, and without the words that only they use."""
@@ -122,9 +129,6 @@ class Text:
     def _own(self, question: Question) -> list[Tokens]:
         number = self._question_numbers[question.id]
         return self._tokens(self.corpus.question_sentences[number].tolist(), self.corpus.match_flags[number])
-
-    def _caption_sentences(self, clip_id: str) -> list[int]:
-        return self.corpus.clip_sentences[self._clip_numbers[clip_id]].tolist() if clip_id in self._clip_numbers else []
 
     def _tokens(self, sentences: list[int], matches: np.ndarray | None) -> list[Tokens]:
         tokens, start = [], 0

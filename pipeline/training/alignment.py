@@ -87,6 +87,34 @@ class Alignment:
             parts.append(features.mean((1, 2), np.float32).astype(features.dtype) if features.ndim == 4 else features)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
+    def seconds(self, clip: str) -> float | None:
+        """The clip's length; None if no stream has timed its video."""
+        ends = self._source_ends(clip)
+        return None if ends is None else float(ends[-1])
+
+    def slot_times(self, clip: str) -> np.ndarray:
+        """[slots, 2]: when each slot starts and ends. In a clip of unknown length, these are shares of it."""
+        dialogue, is_timed = self.dialogue(clip), self.seconds(clip) is not None
+        if dialogue and dialogue.cue_times and is_timed:
+            return np.array(dialogue.cue_times)
+        if dialogue:
+            times = self._cue_times(clip) if is_timed else (np.arange(self.slots(clip)) + 0.5) / self.slots(clip)
+        else:
+            times = self._row_times(self._streams[0], clip)
+        return np.stack([times, times], 1)
+
+    def cut_times(self, clip: str) -> np.ndarray:
+        """`slot_times` in true seconds, which cutting a story to a question's span needs."""
+        entry = self.dialogue(clip) or self._streams[0].entry(clip)
+        if self.seconds(clip) is not None:
+            return self.slot_times(clip)
+        if len(entry.cue_times) == self.slots(clip) and (self.dialogue(clip) or samples_at_cues(self._store)):
+            return np.array(entry.cue_times)
+        raise InputError(
+            f"{self._store.url}: the rows of {clip} have no times, so they cannot be cut to a question's span: "
+            "add a stream of the videos to --streams, or give --no-spans"
+        )
+
     def _source_ends(self, clip: str) -> np.ndarray | None:
         """When each of the clip's files ends, if they are played in order; None if no stream has timed the video."""
         entries = [entry for entry in (*(s.entries[clip] for s in self._streams), self.dialogue(clip)) if entry]
@@ -122,6 +150,12 @@ class Alignment:
         if ends is not None and stream.settings.row_per_caption and entry.cue_times:
             return np.mean(entry.cue_times, axis=1)
         return (np.arange(entry.rows) + 0.5) / entry.rows * (1 if ends is None else ends[-1])
+
+
+def inside(times: np.ndarray, span: tuple[float, float]) -> range:
+    """The slots, each with a start and an end, from the first to the last that meet the span. It may be empty."""
+    meeting = np.flatnonzero((times[:, 1] >= span[0] - _TIE_SECONDS) & (times[:, 0] <= span[1] + _TIE_SECONDS))
+    return range(meeting[0], meeting[-1] + 1) if len(meeting) else range(0)
 
 
 def nearest(times: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -26,7 +26,11 @@ def write_json(path: Path, value: Versioned) -> None:
 
 
 def write_tensors(path: Path, description: Versioned, tensors: Mapping[str, Tensor]) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    on_host, storages = {}, set()
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory, as tied weights do
+        tensor = tensor.detach().cpu().contiguous()
+        on_host[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(on_host[name].untyped_storage().data_ptr())
     with replacing(path) as partial:
         save_file(on_host, partial, {"vqa-pipe": msgspec.json.encode(description).decode()})
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from vqa_pipe.models.own import WrongScores
 from vqa_pipe.pipeline.core.devices import choose_device, is_out_of_memory, true_fp32
-from vqa_pipe.pipeline.core.errors import Stopped
+from vqa_pipe.pipeline.core.errors import InputError, Stopped
 from vqa_pipe.pipeline.encoders.resnet.onednn import has_bf16
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,6 +48,8 @@ class Hardware:
         try:
             with _repeatable(self.device) if self.device.type == "cuda" else nullcontext():
                 yield
+        except WrongScores as error:
+            raise InputError(str(error)) from None
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -15,7 +15,7 @@ from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answers import Metric
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.loop import Trainer
-from vqa_pipe.pipeline.training.recipe import inputs_of
+from vqa_pipe.pipeline.training.own_models import OwnModel, own_class
 from vqa_pipe.pipeline.training.runs import Epoch, Run, RunSettings
 from vqa_pipe.pipeline.training.seen import Seen
 from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task
@@ -48,7 +48,7 @@ class TrainedRun(ValidationScore):
     variant: str
     streams: list[str]
     seed: int
-    epochs: int
+    epochs: int  # that were run; fewer than the recipe's if it stopped early
     best_epoch: int
     val_loss: float
     reused: bool  # it was finished already
@@ -65,6 +65,7 @@ class TrainingJob:
     device: str = "auto"
     cache_gb: float | None = None
     overwrite: bool = False
+    own_model: OwnModel | None = None
     wait_seconds: float = 0  # for another process to let go of the folder
 
     def __call__(self, store: Store | None = None) -> TrainedRun:
@@ -78,12 +79,12 @@ class TrainingJob:
         assert best is not None
         return {
             "run": str(self.folder),
-            "model": recipe.model,
+            "model": recipe.title,
             "task": recipe.task,
             "variant": recipe.variant,
             "streams": list(recipe.streams),
             "seed": recipe.seed,
-            "epochs": recipe.epochs,
+            "epochs": len(run.history()),
             "best_epoch": int(best["epoch"]),
             **score_of_epoch(best),
             "val_loss": float(best["val_loss"]),
@@ -94,7 +95,7 @@ class TrainingJob:
     def _train(self, run: Run, store: Store) -> None:
         recipe = self.settings.recipe
         task = load_task(store, recipe.task)
-        if data_fingerprint(store, task, "captions" in inputs_of(recipe)) != self.settings.data_fingerprint:
+        if data_fingerprint(store, task, recipe) != self.settings.data_fingerprint:
             raise Stopped(f"{store.url} changed while runs were waiting to start: run the command again")
         hardware = Hardware.choose(self.device, recipe.precision, self.cache_gb)
         with ExitStack() as stack:
@@ -104,13 +105,13 @@ class TrainingJob:
             stack.enter_context(run.claimed(self.settings, Seen.of(store, task), self.overwrite, self.wait_seconds))
             stack.enter_context(hardware.running("lower --cache-gb, --batch-size or --story-length"))
             _announce(self.folder, task, recipe, hardware)
-            Trainer(store, task, recipe, hardware).fit(run)
+            Trainer(store, task, recipe, hardware, own_class(self.own_model) if self.own_model else None).fit(run)
 
 
 def _announce(folder: Path, task: Task, recipe: Recipe, hardware: Hardware) -> None:
     log.info(
         "%s: %s %s on %s, %s in %s; %d training and %d validation questions%s, %d more with a missing clip",
-        *(folder, recipe.model.upper(), recipe.variant, task.name, hardware.device, hardware.precision),
+        *(folder, recipe.title.upper(), recipe.variant, task.name, hardware.device, hardware.precision),
         *(len(task.labelled("train")), len(task.labelled("val"))),
         " (a tenth of the training clips, held out)" if task.held_out else "",
         task.missing["train"] + task.missing["val"],

@@ -24,7 +24,7 @@ from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import load, shuffled_batches
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.runs import Epoch, Run
+from vqa_pipe.pipeline.training.runs import Epoch, Run, is_complete
 from vqa_pipe.pipeline.training.tasks import Task
 
 log = logging.getLogger(__name__)
@@ -47,9 +47,11 @@ def rate_factor(schedule: str, done: float) -> float:
 
 
 class Trainer:
-    def __init__(self, store: Store, task: Task, recipe: Recipe, hardware: Hardware) -> None:
+    def __init__(
+        self, store: Store, task: Task, recipe: Recipe, hardware: Hardware, network: type | None = None
+    ) -> None:
         self.recipe, self.hardware = recipe, hardware
-        self.answerer = Answerer.create(store, task, recipe)
+        self.answerer = Answerer.create(store, task, recipe, network)
         self.model, self.answers = self.answerer.model.to(hardware.device), self.answerer.answers
         self.training = task.labelled("train")
         self.dataset = self.answerer.dataset(store, self.training + task.labelled("val"), hardware)
@@ -59,9 +61,10 @@ class Trainer:
         self.history: list[Epoch] = []
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
+        groups = [{"params": list(self.model.parameters())}]  # a model that learns nothing has none
         if self.recipe.optimizer == "adam":
-            return torch.optim.Adam(self.model.parameters(), fused=True)
-        return torch.optim.Adamax(self.model.parameters(), foreach=True)  # torch has no fused Adamax
+            return torch.optim.Adam(groups, fused=True)
+        return torch.optim.Adamax(groups, foreach=True)  # torch has no fused Adamax
 
     def fit(self, run: Run) -> None:
         """Train to the end, from where the run stands."""
@@ -71,22 +74,38 @@ class Trainer:
             if not run.best.exists():
                 raise InputError(f"{run.best} has gone: put it back, or train anew with --overwrite")
             log.info("%s: going on after epoch %d", run.folder, len(self.history))
-        for phase in self.phases:
-            for epoch in phase.epochs:
-                if epoch <= len(self.history):
-                    continue
-                if epoch == phase.epochs.start > 1:
-                    self.model.load_state_dict(Answerer.load(run.best).model.state_dict())
-                    self.optimizer = self._new_optimizer()
-                self.history.append(self.epoch(phase, epoch))
-                self._save(run)
-                self._publish(run)
-                self._report(self.history[-1])
+        done = 0
+        for phase in (phases := [phase for phase in self.phases if phase.epochs]):
+            is_last = phase is phases[-1]
+            phase = phase._replace(epochs=range(done + 1, done + 1 + len(phase.epochs)))  # an earlier one may end early
+            for done in phase.epochs:
+                if done > len(self.history):
+                    self._go_on(run, phase, done, is_last)
+                if "stopped" in self.history[done - 1]:
+                    break
+
+    def _go_on(self, run: Run, phase: Phase, epoch: int, is_last_phase: bool) -> None:
+        if epoch == phase.epochs.start > 1:
+            self.model.load_state_dict(Answerer.load(run.best, self.answerer.network).model.state_dict())
+            self.optimizer = self._new_optimizer()
+        self.history.append(line := self.epoch(phase, epoch))
+        if epoch == phase.epochs[-1]:
+            line |= {"stopped": "run"} if is_last_phase and epoch < self.recipe.epochs else {}
+        elif 0 < self.recipe.patience <= epoch - max(self._last_progress(), phase.epochs.start - 1):
+            line["stopped"] = "run" if is_last_phase else "phase"
+        self._save(run)
+        self._publish(run)
+        self._report(line)
+
+    def _last_progress(self) -> int:
+        """The last epoch with the best score so far, or with the lowest validation loss."""
+        lowest = min(self.history, key=lambda line: float(line["val_loss"]))
+        return max(int(line["epoch"]) for line in self.history if line["best"] or line is lowest)
 
     def epoch(self, phase: Phase, epoch: int) -> Epoch:
         """One pass over the training questions, and then validation."""
         started = time.perf_counter()
-        loss, waited = self._learn(phase, epoch)
+        loss, waited = self._learn(phase, epoch) if self.answerer.spec.learns else (0.0, 0.0)
         predictions = self.answerer.predictions(self.dataset, self.hardware, first=len(self.training))
         self._check_finite(np.abs(predictions).max(), epoch)
         score, val_loss = self.answers.metric_and_loss(predictions, self.targets[len(self.training) :])
@@ -146,7 +165,7 @@ class Trainer:
 
     def _save(self, run: Run) -> None:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        if len(self.history) < self.recipe.epochs:  # twice the model's size, and of no use once the run is over
+        if not is_complete(self.history, self.recipe):  # twice the model's size, and of no use once the run is over
             for index, state in self.optimizer.state_dict()["state"].items():
                 tensors |= {f"{index}/{name}": tensor for name, tensor in state.items()}
         progress = ResumeState(metadata=self.answerer.metadata, history=self.history, scaler=self.scaler.state_dict())
@@ -178,3 +197,5 @@ class Trainer:
             *(line["epoch"], self.recipe.epochs, line["loss"], line["train_loss"]),
             *(metric, line[f"val_{metric}"], " (best)" if line["best"] else "", line["seconds"]),
         )
+        if "stopped" in line:
+            log.info("the %s ends early; --patience is %d", line["stopped"], self.recipe.patience)

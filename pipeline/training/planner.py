@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -20,12 +20,14 @@ from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store
 from vqa_pipe.pipeline.training.alignment import samples_at_cues
 from vqa_pipe.pipeline.training.answerer import check_inputs
 from vqa_pipe.pipeline.training.jobs import TrainingJob
-from vqa_pipe.pipeline.training.recipe import MODELS, inputs_of, model_spec, resolve_recipe
+from vqa_pipe.pipeline.training.own_models import OwnModel, identity, is_own, own_class, portable
+from vqa_pipe.pipeline.training.recipe import MODELS, NAMED_MODELS, OWN, inputs_of, model_spec, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run, RunSettings
 from vqa_pipe.pipeline.training.seen import validation_overlap
 from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, task_names
 
 log = logging.getLogger(__name__)
+_AS_IN_FORMAT_1 = {"patience": 0, "spans": False}  # such a run goes on as it began
 _HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch
 
 
@@ -36,7 +38,7 @@ class Planner:
         self,
         store: StoreLike,
         streams: str | Sequence[str] | None,
-        model: str | None,
+        model: OwnModel | None,
         task: str | None,
         recipe: str,
         settings: Mapping[str, Any],
@@ -54,7 +56,12 @@ class Planner:
         self.overrides = {name: value for name, value in settings.items() if value is not None}
         self.name = PurePosixPath(self.store.url).name.removesuffix(".zarr")
         model = model or self.store.training.get("model")
-        self._model = model_spec(model) if model else None
+        self._own_model = portable(model) if model and is_own(model) else None
+        if self._own_model:
+            self.overrides |= identity(own_class(self._own_model))
+        elif model == OWN:
+            raise InputError("give your own model as --model FILE.py:CLASS")
+        self._model = model_spec(OWN if self._own_model else str(model)) if model else None
         tasks = [load_task(self.store, name) for name in ([task] if task else task_names(self.store))]
         problems = {each.name: problem for each in tasks if (problem := self._problem(each))}
         if len(problems) == len(tasks):
@@ -63,21 +70,25 @@ class Planner:
             log.warning("left out: %s", problem)
         self.tasks = [each for each in tasks if each.name not in problems]
         self._overlaps = {each.name: validation_overlap(self.store, each) for each in self.tasks}
-        self._fingerprints: dict[tuple[str, tuple[str, ...]], str] = {}
+        self._fingerprints: dict[tuple[str, tuple[str, ...], bool], str] = {}
 
     def model(self, task: Task) -> ModelSpec[Any]:
         """The one asked for, or the manifest's, or else the preferred one that suits the task and the first stream."""
         suitable = (
             spec
             for spec in MODELS.values()
-            if task.kind in spec.answer_kinds
+            if spec.preference
+            and task.kind in spec.answer_kinds
             and ("captions" not in spec.variants["full"] or samples_at_cues(self.store))
         )
         return self._model or max(suitable, key=lambda spec: spec.preference)
 
     def default_folder(self, task: Task, *endings: str) -> Path:
         streams = ["+".join(self.streams)] if self.streams != (DEFAULT_STREAM,) else []
-        return Path("runs", "-".join([self.name, self.model(task).name, *streams, *endings]))
+        return Path(
+            "runs",
+            "-".join([self.name, self.overrides.get("network", self.model(task).name).lower(), *streams, *endings]),
+        )
 
     def _problem(self, task: Task) -> str | None:
         if not task.labelled("train"):
@@ -86,7 +97,7 @@ class Planner:
         if not task.labelled("val"):
             return f"task {task.name} has questions on one training clip alone, and none for validation"
         if task.kind not in (spec := self.model(task)).answer_kinds:
-            able = " or ".join(name for name, other in MODELS.items() if task.kind in other.answer_kinds)
+            able = " or ".join(name for name in NAMED_MODELS if task.kind in MODELS[name].answer_kinds)
             return f"task {task.name} asks for a {task.kind}, which {spec.name.upper()} cannot give; use --model {able}"
         return None
 
@@ -94,10 +105,14 @@ class Planner:
         self, folder: Path, task: Task, changes: Mapping[str, Any], overwrite: bool, cache_gb: float | None
     ) -> TrainingJob:
         overrides = {**self.overrides, **changes, "task": task.name, "streams": self.streams}
+        if not overwrite and Run(folder).exists():
+            with suppress(InputError):  # `check` says what is wrong with the folder
+                if Run(folder).settings().format_version == 1:
+                    overrides = _AS_IN_FORMAT_1 | overrides
         recipe = resolve_recipe(self.store.training, self.model(task).name, self.recipe_name, overrides)
-        if (key := (task.name, inputs_of(recipe))) not in self._fingerprints:
+        if (key := (task.name, inputs_of(recipe), recipe.spans)) not in self._fingerprints:
             check_inputs(self.store, recipe, task.labelled("train") + task.labelled("val"))
-            self._fingerprints[key] = data_fingerprint(self.store, task, "captions" in inputs_of(recipe))
+            self._fingerprints[key] = data_fingerprint(self.store, task, recipe)
         settings = RunSettings(
             recipe=recipe,
             dataset=self.store.dataset,
@@ -110,7 +125,14 @@ class Planner:
         for parent in folder.absolute().parents:
             if Run(parent).exists():
                 raise InputError(f"{parent} holds one run, and cannot hold others: name another --out")
-        return TrainingJob(folder, settings, self._overlaps[task.name], cache_gb=cache_gb, overwrite=overwrite)
+        return TrainingJob(
+            folder,
+            settings,
+            self._overlaps[task.name],
+            cache_gb=cache_gb,
+            overwrite=overwrite,
+            own_model=self._own_model,
+        )
 
     def run(
         self,

@@ -12,6 +12,8 @@ from vqa_pipe.pipeline.core.errors import InputError, flag
 from vqa_pipe.pipeline.core.plugins import defined_in_modules
 
 MODELS: dict[str, ModelSpec[Any]] = {spec.name: spec for spec in defined_in_modules("vqa_pipe.models", "SPEC")}
+OWN = "own"  # the spec of every model of a user's own
+NAMED_MODELS = [name for name in MODELS if name != OWN]
 _Layer = Literal["paper", "default"]
 _LAYERS: dict[str, tuple[_Layer, ...]] = {"paper": ("paper",), "default": ("paper", "default")}
 
@@ -23,7 +25,7 @@ else:
 
 def model_spec(name: str) -> ModelSpec[Any]:
     if not isinstance(name, str) or name not in MODELS:
-        raise InputError(f"there is no model {name!r}: choose from {', '.join(MODELS)}")
+        raise InputError(f"there is no model {name!r}: choose from {', '.join(NAMED_MODELS)}, or give FILE.py:CLASS")
     return MODELS[name]
 
 
@@ -33,6 +35,10 @@ def inputs_of(recipe: Recipe) -> tuple[str, ...]:
     if recipe.variant not in variants:
         raise InputError(f"{recipe.model.upper()} has no variant {recipe.variant!r}: choose from {', '.join(variants)}")
     return variants[recipe.variant]
+
+
+def reads_dialogue(recipe: Recipe) -> bool:
+    return not {"captions", "cues"}.isdisjoint(inputs_of(recipe))
 
 
 def settings() -> Iterator[tuple[str, Any, str]]:
@@ -54,7 +60,7 @@ def resolve_recipe(training: Mapping[str, Any], model: str, name: str, overrides
         raise InputError(f"there is no recipe {name!r}: choose from {', '.join(_LAYERS)}")
     for setting in overrides.keys() - set(spec.recipe.__struct_fields__):
         raise InputError(f"{flag(setting)} is not a setting of {model.upper()}")
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"spans": training.get("spans", True)}
     try:
         changes = msgspec.convert(training.get(model, {}), dict[_Layer, dict])
         for layer in _LAYERS[name]:

@@ -96,7 +96,7 @@ class Run:
             return content_hash([str(self.best)])
 
     def finished(self) -> bool:
-        return self.exists() and len(self.history()) >= self.settings().recipe.epochs
+        return self.exists() and is_complete(self.history(), self.settings().recipe)
 
     def can_go_on(self, settings: RunSettings) -> bool:
         """Whether this is a run of these very settings, and its files allow training to go on or to be skipped."""
@@ -124,6 +124,7 @@ class Run:
         changes = [f"{flag(name)} {_as_typed(before[name])}" for name in before if before[name] != now.get(name)]
         if changes or old.data_fingerprint != settings.data_fingerprint:
             difference = changes[0] if changes else "other questions, clips or word vectors"
+            difference = "other code" if difference.startswith(("--code", "--network")) else difference
             raise InputError(f"{self.folder} holds a run with {difference}: name another --out, or add --overwrite")
 
     @contextmanager
@@ -165,6 +166,10 @@ class Run:
                 return  # some cluster file systems have no locks
             task_context().stop_if_unwanted()
             time.sleep(0.1)
+
+
+def is_complete(history: list[Epoch], recipe: AnyRecipe) -> bool:
+    return len(history) >= recipe.epochs or any(line.get("stopped") == "run" for line in history[-1:])
 
 
 def _as_typed(value: object) -> object:

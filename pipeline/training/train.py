@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.jobs import TrainedRun, TrainingJob
+from vqa_pipe.pipeline.training.own_models import OwnModel
 from vqa_pipe.pipeline.training.planner import Planner, folder_name
 from vqa_pipe.pipeline.training.tasks import task_names
 
@@ -21,7 +22,7 @@ def train(
     store: StoreLike = None,
     *,
     streams: str | Sequence[str] | None = None,
-    model: str | None = None,
+    model: OwnModel | None = None,
     task: str | None = None,
     variant: str = "full",
     recipe: str = "default",
@@ -43,7 +44,8 @@ def train(
     Args:
         store: A store, or its folder or URL; by default the only one in `stores/`.
         streams: The streams whose rows are joined, as a list or with commas; by default `frames` or the only one.
-        model: `mdam` or `sta`; by default that of the dataset's paper.
+        model: `mdam`, `sta`, `transformer`, `similarity`, or your own: `file.py:Class`,
+            `package.module:Class` or the class. By default, that of the dataset's paper.
         task: By default, each task that has training questions.
         variant: `full`, `blind`, or one of the model's own.
         recipe: `default` or `paper`.

@@ -17,6 +17,7 @@ from vqa_pipe.pipeline.report.score_lines import figure, question_counts, strong
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, open_store
 from vqa_pipe.pipeline.training.answers import Metric
 from vqa_pipe.pipeline.training.jobs import TrainingJob
+from vqa_pipe.pipeline.training.own_models import OwnModel
 from vqa_pipe.pipeline.training.planner import Planner, folder_name
 
 
@@ -45,7 +46,7 @@ def ablate(
     store: StoreLike = None,
     *,
     streams: str | Sequence[str] | None = None,
-    model: str | None = None,
+    model: OwnModel | None = None,
     task: str | None = None,
     recipe: str = "default",
     seed: int = 0,
@@ -86,7 +87,7 @@ def ablate(
 def _train_and_score(job: TrainingJob, store: Store | None) -> Evaluation:
     store = store or open_store(job.settings.store)
     job(store)
-    return score(Predictor.open(job.folder), "test", store, job.device).result
+    return score(Predictor.open(job.folder, job.own_model), "test", store, job.device).result
 
 
 def _row(name: str, results: list[Evaluation]) -> AblationRow:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,17 +19,20 @@ from vqa_pipe.pipeline.encoders.weights import sha256
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
 from vqa_pipe.pipeline.evaluation.evaluate import Prediction, prediction
 from vqa_pipe.pipeline.evaluation.predictor import Predictor, finite
+from vqa_pipe.pipeline.evaluation.untrained import is_untrained, predictors_at
 from vqa_pipe.pipeline.extraction.extract import extract
 from vqa_pipe.pipeline.media.names import VIDEO_SUFFIXES, is_animated
 from vqa_pipe.pipeline.report.lines import columns
-from vqa_pipe.pipeline.store.reader import open_store
+from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.text import vectors
 from vqa_pipe.pipeline.training.answerer import CheckpointMetadata
 from vqa_pipe.pipeline.training.files import read_description
-from vqa_pipe.pipeline.training.recipe import inputs_of
+from vqa_pipe.pipeline.training.own_models import OwnModels
+from vqa_pipe.pipeline.training.recipe import inputs_of, reads_dialogue
 
 log = logging.getLogger(__name__)
 _MOMENTS = 3
+_SIMILARITY_BACKBONE, _SIMILARITY_STEPS = "google/siglip-base-patch16-224", 16
 _STREAM_OPTIONS = ("sampling", "frames", "fps", "window_stride", "grid", "precision")
 PathLike = str | os.PathLike[str]
 
@@ -59,96 +62,125 @@ def ask(
     word_vectors: PathLike | None = None,
     subtitle_language: str | None = None,
     frames_fps: float | None = None,
+    start: float | None = None,
+    end: float | None = None,
+    model: OwnModels = None,
+    backbone: PathLike | None = None,
     device: str = "auto",
 ) -> Answer:
     """Answer a question on a new video as `predict` would, and name the moments that the model attended to most.
 
     Args:
+        run: A run's folder, or `similarity`, which needs no run and no store.
         options: Those of a multiple choice.
         subtitles: By default, those beside or inside the video.
         transcribe: The Whisper model for a video without subtitles. By default, that of the training store.
-        weights: The files or folders that the run's streams were made with, if not the published weights.
+        weights: The files or folders that the run's store was made with, if not the published weights.
         word_vectors: The training store's, if they have moved.
         subtitle_language: Which subtitles to take where the video has several.
         frames_fps: The rate of a folder of numbered images.
+        start: With `end`, the span that the question is about, in seconds.
+        model: For a run of your own model, that model again.
+        backbone: For `similarity`, the image-text model; by default SigLIP.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
     """
-    predictor, *others = Predictor.below(run)
-    if others:
-        raise InputError(f"{run} holds {1 + len(others)} runs: name one, such as {predictor.folder}")
-    described = {member: read_description(member.checkpoint(), CheckpointMetadata) for member in predictor.runs}
-    streams = {name: settings for member in predictor.runs for name, settings in described[member].streams.items()}
-    metadata = described[predictor.runs[0]]
-    _check(metadata, predictor.folder, question, options)
-    files = _weights_by_stream(
-        streams, predictor.folder, [weights] if isinstance(weights, str | os.PathLike) else weights or ()
-    )
-    reads_captions = any("captions" in inputs_of(recipe) for recipe in predictor.recipes)
-    at_midpoints = any(settings.row_per_caption for settings in streams.values())
-    transcribe = (transcribe or metadata.transcribe) if (reads_captions or at_midpoints) and not subtitles else None
+    if not all(text.strip() for text in (question, *options)):
+        raise InputError("the question and its options must not be empty")
+    if start is not None and end is not None and end < start:
+        raise InputError(f"--end {end:g} is before --start {start:g}")
+    has_span, predictor = start is not None or end is not None, None
+    if is_untrained(run):
+        _check_options("choice", run, options)
+        sampling = {"fps": 1} if has_span else {"frames": _SIMILARITY_STEPS}  # equal steps could miss a short span
+        calls: list[dict[str, Any]] = [{"backbone": backbone or _SIMILARITY_BACKBONE, **sampling}]
+    else:
+        predictor = _one_predictor(run, model, backbone, has_span)
+        calls = _extractions(predictor, options, [weights] if isinstance(weights, str | os.PathLike) else weights or ())
+        calls = [call | {"word_vectors": word_vectors or _vectors_at_hand(call["word_vectors"])} for call in calls]
+    needs_cues = predictor is not None and any(map(reads_dialogue, predictor.recipes))
+    at_midpoints = any(call.get("sampling") == "midpoints" for call in calls)
+    transcribe = (transcribe or calls[0].get("transcribe")) if (needs_cues or at_midpoints) and not subtitles else None
     with tempfile.TemporaryDirectory(prefix="vqa-pipe-") as folder:
         root, out = Path(folder, "video"), Path(folder, "store")
         clip = _lay_out(root, Path(video).expanduser().absolute(), subtitles)
         record = {"video": clip, "question": question, "options": list(options), "split": "test"}
-        (root / "questions.jsonl").write_text(json.dumps(record))
-        vectors_source = word_vectors or _vectors_at_hand(metadata.word_vectors)
-        for name, settings in streams.items():
-            result = extract(
-                "folder",
-                root=root,
-                out=out,
-                stream=name,
-                **{key: getattr(settings, key) for key in _STREAM_OPTIONS},
-                backbone=settings.pinned_backbone,
-                weights=files[name],
-                word_vectors=vectors_source,
-                transcribe=transcribe,
-                subtitle_language=subtitle_language,
-                frames_fps=frames_fps,
-                device=device,
-            )
-            if result.failed:
-                raise InputError(result.failed[0]["reason"].replace(f"{root}/", ""))
-        store, explanations = open_store(out), []
-        if reads_captions and result.without_cues:
-            raise InputError(result.without_cues[0]["reason"].replace(f"{root}/", ""))
-        if (reads_captions or at_midpoints) and not store.clip(clip, name).cues:
-            seen = "one frame and no caption" if at_midpoints else "no caption"
-            log.warning(
-                "%s has no subtitles%s, so the model sees %s: give --subtitles",
-                video,
-                " or speech" * bool(transcribe),
-                seen,
-            )
-        (asked,) = store.questions()
-        for member, answerer in zip(predictor.runs, predictor.answerers(), strict=True):
-            explanations.append(explain(answerer, store, asked, answerer.adopt(store, device)))
-            finite(explanations[-1].predictions, member)
+        (root / "questions.jsonl").write_text(json.dumps(record | {"start": start, "end": end}))
+        given: dict[str, Any] = {
+            "transcribe": transcribe,
+            "subtitle_language": subtitle_language,
+            "frames_fps": frames_fps,
+        }
+        for call in calls:
+            result = extract("folder", root=root, out=out, device=device, **call | given)
+            for problem in [*result.failed, *(result.without_cues if needs_cues else ())]:
+                raise InputError(problem["reason"].replace(f"{root}/", ""))
+        store = open_store(out)
+        predictor = predictor or predictors_at(run, store, None)[0]
+        expects_cues = at_midpoints or any("captions" in inputs_of(recipe) for recipe in predictor.recipes)
+        if expects_cues and not store.clip(clip, store.streams[0]).cues:
+            lacks, seen = "subtitles or speech" if transcribe else "subtitles", "one frame and " * at_midpoints
+            log.warning("%s has no %s, so the model sees %sno caption: give --subtitles", video, lacks, seen)
+        return _answer(predictor, store, device)
+
+
+def _one_predictor(run: PathLike, model: OwnModels, backbone: PathLike | None, has_span: bool) -> Predictor:
+    predictor, *others = Predictor.below(run, model)
+    if others:
+        raise InputError(f"{run} holds {1 + len(others)} runs: name one, such as {predictor.folder}")
+    if backbone:
+        raise InputError("--backbone is for `similarity`; a run uses the backbones that it was trained on")
+    if has_span and not all(recipe.spans for recipe in predictor.recipes):
+        raise InputError(f"{run} was trained without --spans, so it takes no --start or --end")
+    return predictor
+
+
+def _extractions(predictor: Predictor, options: Sequence[str], weights: Sequence[PathLike]) -> list[dict[str, Any]]:
+    """For each of the predictor's streams, the keywords with which `extract` makes it again."""
+    described = [read_description(member.checkpoint(), CheckpointMetadata) for member in predictor.runs]
+    _check_options(described[0].answers.kind, predictor.folder, options)
+    streams = {name: settings for each in described for name, settings in each.streams.items()}
+    encoder = next(
+        (group.model for each in described for group in each.sentences.values() if not group.of_stream), None
+    )
+    files = {sha256(path): path for path in map(Path, weights)}
+    shared = {
+        "word_vectors": described[0].word_vectors,
+        "transcribe": described[0].transcribe,
+        "text_encoder": (files.pop(encoder.weights_sha256, None) or encoder.source) if encoder else None,
+    }
+    own = _weights_by_stream(streams, predictor.folder, files)
+    return [
+        {"stream": name, "backbone": settings.pinned_backbone, "weights": own[name], **shared}
+        | {key: getattr(settings, key) for key in _STREAM_OPTIONS}
+        for name, settings in streams.items()
+    ]
+
+
+def _answer(predictor: Predictor, store: Store, device: str) -> Answer:
+    (asked,), explanations = store.questions(), []
+    for answerer in predictor.answerers():
+        explanations.append(explain(answerer, store, asked, answerer.adopt(store, device)))
+    for explanation, member in zip(explanations, predictor.runs, strict=False):
+        finite(explanation.predictions, member)
     mixed = np.average([each.predictions for each in explanations], 0, predictor.weights)
-    answer = prediction(metadata.answers, asked, int(metadata.answers.decide(mixed[None], [asked])[0]), mixed)
     return {
-        **answer,
-        "options": list(options),
+        **prediction(answerer.answers, asked, int(answerer.answers.decide(mixed[None], [asked])[0]), mixed),
+        "options": list(asked.options),
         "moments": _top_moments(explanations[int(np.argmax(predictor.weights))]),
     }
 
 
-def _check(metadata: CheckpointMetadata, run: Path, question: str, options: Sequence[str]) -> None:
-    if not all(text.strip() for text in (question, *options)):
-        raise InputError("the question and its options must not be empty")
-    if metadata.answers.kind == "choice" and len(options) < 2:
+def _check_options(kind: str, run: PathLike, options: Sequence[str]) -> None:
+    if kind == "choice" and len(options) < 2:
         raise InputError(f"{run} answers multiple choice: give --option two or more times")
-    if metadata.answers.kind != "choice" and options:
-        raise InputError(f"{run} answers with a {metadata.answers.kind}, and takes no --option")
+    if kind != "choice" and options:
+        raise InputError(f"{run} answers with a {kind}, and takes no --option")
 
 
-def _weights_by_stream(
-    streams: dict[str, FrameSettings], run: Path, given: Sequence[PathLike]
-) -> dict[str, Path | None]:
+def _weights_by_stream(streams: dict[str, FrameSettings], run: Path, files: dict[str, Path]) -> dict[str, Path | None]:
     """Each file is matched to its stream by its hash. None stands for the published weights."""
     if not streams or any(settings.is_import for settings in streams.values()):
         raise InputError(f"{run} was not trained on frames that vqa-pipe extracted, so it cannot read a new video")
-    files = {sha256(path): path for path in map(Path, given)}
     for settings in streams.values():
         if settings.weights_file and settings.weights_sha256 not in files:
             raise InputError(

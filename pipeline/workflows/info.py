@@ -95,6 +95,7 @@ def info_lines(result: StoreInfo | RunInfo) -> Iterator[str]:
     run = cast(RunInfo, result)
     recipe = dict(run["recipe"])
     model, variant, task, _ = (recipe.pop(name) for name in ("model", "variant", "task", "streams"))
+    model = recipe.pop("network", model)
     counts = "".join(f", {count:,} {split} questions" for split, count in (run["questions"] or {}).items())
     epochs = f"{run['epochs_done']} of {recipe['epochs']} epochs in {run['seconds']:,.1f} s"
     rows = [

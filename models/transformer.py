@@ -1,0 +1,171 @@
+"""Our own small transformer, in which frames and cues lie on one timeline. docs/models.md gives the reasons for it.
+
+A story is encoded once. Each [question, option] then attends to it on its own, so no option can see another.
+"""
+
+import math
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vqa_pipe.models.batch import Batch, Output, Sentences
+from vqa_pipe.models.layers import Standardize, WordVectors, masked_softmax
+from vqa_pipe.models.similarity import similarity_scores
+from vqa_pipe.models.spec import Depth, ModelSpec, Recipe, Shapes, described
+
+VARIANTS = {"full": ("frames", "cues"), "frame-only": ("frames",), "caption-only": ("cues",), "blind": ()}
+_WAVES = 16  # the cosines that say where in its story a frame or a cue is
+_OVERLAPS = 4  # two for the question's words, and two for the option's
+
+
+class TransformerRecipe(Recipe, frozen=True, kw_only=True, tag="transformer"):
+    heads: Annotated[Depth, described("Attention heads.")]
+    layers: Annotated[Depth, described("Transformer: the layers that encode a story.")]
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise ValueError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+
+
+class Reader(nn.Module):
+    """A sentence to a vector: a convolution over its words, and its sentence vectors where the store has some."""
+
+    def __init__(self, words: WordVectors, sentences: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.words, self.dropout = words, nn.Dropout(dropout)
+        self.convolution, self.norm = nn.Linear(3 * words.width, width), nn.LayerNorm(width)
+        self.project = nn.Linear(sentences, width) if sentences else None
+
+    def forward(self, sentences: Sentences) -> Tensor:
+        windows = sentences.words.windows(self.dropout(self.words(sentences.ids)), 3)
+        read = sentences.words.max_relu(self.convolution(windows.flatten(1))).float()
+        if self.project and sentences.vectors is not None:
+            vectors = sentences.vectors.float()
+            read = read + self.project(self.dropout(F.layer_norm(vectors, vectors.shape[1:])))
+        return self.norm(read)
+
+
+class Viewer(nn.Module):
+    """Frames to tokens. A story's mean and each frame's difference from it have weights of their own."""
+
+    def __init__(self, features: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.standardize, self.dropout = Standardize(features), nn.Dropout(dropout)
+        self.scene, self.change = nn.Linear(features, width), nn.Linear(features, width, bias=False)
+        self.motion = nn.Conv1d(width, width, 3, padding=1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """[stories, slots, width]."""
+        frames, shown = batch.slots.pad(self.standardize(batch.frames)), batch.slots.mask[:, :, None]
+        counts = shown.sum(1, keepdim=True)
+        mean = frames.sum(1, keepdim=True) / counts
+        change = (frames - mean) * shown
+        change = change * (change.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts + 1e-3).rsqrt()
+        tokens = self.change(self.dropout(change))
+        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT
+
+
+class Transformer(nn.Module):
+    """The attention maps `frames` and `captions` are [questions, options, slots]; a cue counts at its nearest slot."""
+
+    def __init__(self, recipe: TransformerRecipe, shapes: Shapes, words: WordVectors) -> None:
+        super().__init__()
+        width, self.inputs = recipe.width, VARIANTS[recipe.variant]
+        self.heads, self.shapes, self.dropout = recipe.heads, shapes, nn.Dropout(recipe.dropout)
+        self.read = Reader(words, shapes.sentences, width, recipe.dropout)
+        self.ask = nn.Sequential(nn.Linear(3 * width, width), nn.GELU(), nn.LayerNorm(width))
+        if self.inputs:
+            self.view = Viewer(shapes.features, width, recipe.dropout) if "frames" in self.inputs else None
+            self.place, self.spoken = nn.Linear(_WAVES, width), nn.Parameter(torch.zeros(width))
+            layer = nn.TransformerEncoderLayer(
+                width, self.heads, 2 * width, recipe.dropout / 2, "gelu", batch_first=True, norm_first=True
+            )
+            self.encode = nn.TransformerEncoder(layer, recipe.layers, nn.LayerNorm(width), enable_nested_tensor=False)
+            self.query, self.keys_and_values = nn.Linear(width, width), nn.Linear(width, 2 * width)
+            self.prefer_overlap = nn.Parameter(torch.tensor([4.0, 2.0, 0, 0]).repeat(self.heads, 1))
+            self.match = nn.Linear(self.heads * _OVERLAPS + 2, width)
+            self.match_score = nn.Parameter(torch.tensor([0.0, 2.0]))
+            self.fuse = nn.Linear(2 * width, width)
+        self.think = nn.Sequential(nn.Linear(3 * width, 2 * width), nn.GELU(), self.dropout)
+        self.answer = nn.Linear(2 * width, shapes.classes or 1)
+        self.starts_similar = bool(shapes.shared) and shapes.answer_kind == "choice" and "frames" in self.inputs
+        if self.starts_similar:  # so that the untrained model is `similarity`
+            self.trust = nn.Parameter(torch.ones(()))
+            for parameter in (self.answer.weight, self.match_score):
+                nn.init.zeros_(parameter)
+
+    def forward(self, batch: Batch) -> Output:
+        question = self.read(batch.questions)[:, None]
+        option = batch.choices.pad(self.read(batch.options)) if batch.options else torch.zeros_like(question)
+        text = self.ask(torch.cat([question.expand_as(option), option, question * option], 2))
+        seen, matched, attention = self._look(batch, text) if self.inputs else (torch.zeros_like(text), 0, {})
+        hidden = self.think(torch.cat([text, seen, (text + option) * seen], 2) * self._kept(text))
+        scores = (self.answer(hidden) + (matched if batch.options else 0)).flatten(1)
+        if self.starts_similar:
+            scores = scores + self.trust * similarity_scores(batch, self.shapes).scores.nan_to_num(neginf=0)
+        return Output(scores.masked_fill(~batch.choices.mask, -torch.inf) if batch.options else scores, attention)
+
+    def _kept(self, text: Tensor) -> Tensor:
+        """Dropout with one mask for all of a question's options, so that it is not what tells them apart."""
+        return self.dropout(text.new_ones(len(text), 1, 3 * text.shape[2]))
+
+    def _timeline(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each story's tokens, frames first and then cues, with their mask and their times."""
+        assert batch.times is not None
+        times, mask = batch.slots.pad(batch.times), batch.slots.mask
+        first, last = times.masked_fill(~mask, torch.inf).amin(1, keepdim=True), times.amax(1, keepdim=True)
+        tokens = self.view(batch) if self.view else times.new_zeros(*times.shape, len(self.spoken))
+        if cues := batch.cues:
+            tokens = torch.cat([tokens, cues.stories.pad(self.read(cues.text) + self.spoken)], 1)
+            times, mask = torch.cat([times, cues.stories.pad(cues.times)], 1), torch.cat([mask, cues.stories.mask], 1)
+        shares = ((times - first) / (last - first).clamp(min=1e-6)).clamp(0, 1)
+        waves = torch.cos(math.pi * shares[:, :, None] * torch.arange(1, _WAVES + 1, device=times.device))
+        return self.encode(tokens + self.place(waves), src_key_padding_mask=~mask), mask, times
+
+    def _look(self, batch: Batch, text: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """What each [question, option] takes from its story, a score for the words that cues repeat, and maps."""
+        tokens, mask, times = self._timeline(batch)
+        story, slots = batch.slots.send(batch.story), batch.slots.longest
+        keys, values = self.keys_and_values(tokens)[story].unflatten(2, (2, self.heads, -1)).unbind(2)
+        overlaps = text.new_zeros(*text.shape[:2], tokens.shape[1], _OVERLAPS)
+        if cues := batch.cues:
+            overlaps[:, :, slots:, :2] = cues.overlaps[:, :1]
+            overlaps[:, :, slots:, 2:] = cues.overlaps[:, 1:] if batch.options else 0
+        queries = self.query(text).unflatten(2, (self.heads, -1)) / math.sqrt(keys.shape[3])
+        logits = torch.einsum("qohd,qthd->qoht", queries, keys) + (overlaps @ self.prefer_overlap.T).mT
+        shown = mask[story][:, None, None]
+        weights = masked_softmax(logits, shown, 3)
+        # A softmax says what was there. Gates that do not compete say how often, which a count needs.
+        gates = logits.sigmoid() * shown / shown.sum(3, keepdim=True).sqrt()
+        gathered = [torch.einsum("qoht,qthd->qohd", each, values).flatten(2) for each in (weights, gates)]
+        best = overlaps[..., 2:].amax(2)
+        seen = self.fuse(torch.cat(gathered, 2)) + self.match(torch.cat([(weights @ overlaps).flatten(2), best], 2))
+        attention = {} if self.training else self._maps(weights.mean(2), times[story], mask[story], slots)
+        return seen, (best @ self.match_score)[:, :, None], attention
+
+    def _maps(self, weights: Tensor, times: Tensor, mask: Tensor, slots: int) -> dict[str, Tensor]:
+        maps = {"frames": weights[:, :, :slots]} if self.view else {}
+        if weights.shape[2] > slots:
+            apart = (
+                (times[:, slots:, None] - times[:, None, :slots]).abs().masked_fill(~mask[:, None, :slots], torch.inf)
+            )
+            maps["captions"] = weights[:, :, slots:] @ F.one_hot(apart.argmin(2), slots).to(weights)
+        return maps
+
+
+SPEC = ModelSpec(
+    recipe=TransformerRecipe,
+    paper={
+        **{"width": 128, "word_width": 128, "heads": 4, "layers": 1, "dropout": 0.2, "standardize": True},
+        **{"story": "merge", "story_length": 128, "epochs": 30, "batch_size": 32, "group_size": 4},
+        **{"optimizer": "adam", "learning_rate": 0.001, "schedule": "cosine", "clip": 1.0},
+    },
+    default={"patience": 8},
+    variants=VARIANTS,
+    answer_kinds=("choice", "count", "word"),
+    build=Transformer,
+    attention=lambda maps, option: {name: weights[0, option] for name, weights in maps.items()},
+    reads_sentences=True,
+)
