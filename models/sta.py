@@ -183,7 +183,7 @@ SPEC = ModelSpec(
         **{"learning_rate": 0.002, "clip": 0.25, "dropout": 0.2, "group_size": 1, "schedule": "constant"},
         "standardize": False,
     },
-    default={"schedule": "cosine", "group_size": 4, "standardize": True, "patience": 8},
+    default={"learning_rate": 0.005, "schedule": "cosine", "group_size": 4, "standardize": True, "patience": 8},
     variants=VARIANTS,
     answer_kinds=("choice", "count", "word"),
     build=_build,

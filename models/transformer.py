@@ -4,7 +4,7 @@ A story is encoded once. Each [question, option] then attends to it on its own, 
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,8 @@ from vqa_pipe.models.spec import Depth, ModelSpec, Recipe, Shapes, described
 
 VARIANTS = {"full": ("frames", "cues"), "frame-only": ("frames",), "caption-only": ("cues",), "blind": ()}
 _WAVES = 16  # the cosines that say where in its story a frame or a cue is
+_MOMENTS, _COMPONENTS = 24, 64  # the probe sees a story at this many times, in this many directions
+_PROBE_GAIN, _PROBE_DROPOUT, _FITTED_FRAMES = 0.3, 0.5, 8192
 _OVERLAPS = 4  # two for the question's words, and two for the option's
 
 
@@ -27,6 +29,15 @@ class TransformerRecipe(Recipe, frozen=True, kw_only=True, tag="transformer"):
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+
+
+class Timeline(NamedTuple):
+    """Each story's frames, and then its cues."""
+
+    tokens: Tensor
+    mask: Tensor
+    shares: Tensor  # how far through its story each token is, from 0 to 1
+    components: Tensor | None  # of the frames alone
 
 
 class Reader(nn.Module):
@@ -47,24 +58,74 @@ class Reader(nn.Module):
         return self.norm(read)
 
 
+class Components(Standardize):
+    """It also finds the directions in which the training frames change most."""
+
+    directions: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__(features)
+        self.register_buffer("directions", torch.eye(features, min(features, _COMPONENTS)))
+
+    def fit(self, frames: Tensor) -> None:
+        super().fit(frames)
+        steps = self(frames[:_FITTED_FRAMES]).diff(dim=0)
+        if len(steps) > (count := self.directions.shape[1]):
+            self.directions.copy_(torch.svd_lowrank(steps, count, 4)[2])
+
+
 class Viewer(nn.Module):
     """Frames to tokens. A story's mean and each frame's difference from it have weights of their own."""
 
     def __init__(self, features: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.standardize, self.dropout = Standardize(features), nn.Dropout(dropout)
+        self.standardize, self.dropout = Components(features), nn.Dropout(dropout)
         self.scene, self.change = nn.Linear(features, width), nn.Linear(features, width, bias=False)
         self.motion = nn.Conv1d(width, width, 3, padding=1)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """[stories, slots, width]."""
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The tokens [stories, slots, width], and the differences' main components."""
         frames, shown = batch.slots.pad(self.standardize(batch.frames)), batch.slots.mask[:, :, None]
         counts = shown.sum(1, keepdim=True)
         mean = frames.sum(1, keepdim=True) / counts
         change = (frames - mean) * shown
-        change = change * (change.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts + 1e-3).rsqrt()
         tokens = self.change(self.dropout(change))
-        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT
+        components = change @ self.standardize.directions
+        components = (
+            components * (components.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts + 1e-3).rsqrt()
+        )
+        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT, components
+
+
+class Probe(nn.Module):
+    """A linear model of how the frames change, with weights for each moment. The question says which moments count."""
+
+    def __init__(self, components: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.when, self.weigh = (
+            nn.Linear(width, _WAVES, bias=False),
+            nn.Linear(_MOMENTS * components, width, bias=False),
+        )
+        self.answer = nn.Linear(width, outputs, bias=False)
+        nn.init.zeros_(self.when.weight)
+        nn.init.zeros_(self.weigh.weight)
+
+    def forward(
+        self, components: Tensor, shares: Tensor, story: Tensor, question: Tensor, option: Tensor | None
+    ) -> Tensor:
+        """`shares` is [stories, slots]: how far through its story each slot is, or infinity for padding."""
+        moments = torch.linspace(0, 1, _MOMENTS, device=shares.device)
+        near = (1 - (_MOMENTS - 1) * (shares[:, None] - moments[:, None]).abs()).relu()
+        course = ((near / near.sum(2, keepdim=True).clamp(min=1)) @ components)[story]
+        gates = 2 * (_PROBE_GAIN * self.when(question) @ _waves(moments).T).sigmoid()
+        found = (
+            _PROBE_GAIN * self.weigh((F.dropout(course, _PROBE_DROPOUT, self.training) * gates.mT).flatten(1))[:, None]
+        )
+        return self.answer(found if option is None else found * option)
+
+
+def _waves(shares: Tensor) -> Tensor:
+    return torch.cos(math.pi * shares[..., None] * torch.arange(1, _WAVES + 1, device=shares.device))
 
 
 class Transformer(nn.Module):
@@ -78,6 +139,7 @@ class Transformer(nn.Module):
         self.ask = nn.Sequential(nn.Linear(3 * width, width), nn.GELU(), nn.LayerNorm(width))
         if self.inputs:
             self.view = Viewer(shapes.features, width, recipe.dropout) if "frames" in self.inputs else None
+            self.probe = Probe(min(shapes.features, _COMPONENTS), width, shapes.classes or 1) if self.view else None
             self.place, self.spoken = nn.Linear(_WAVES, width), nn.Parameter(torch.zeros(width))
             layer = nn.TransformerEncoderLayer(
                 width, self.heads, 2 * width, recipe.dropout / 2, "gelu", batch_first=True, norm_first=True
@@ -100,9 +162,17 @@ class Transformer(nn.Module):
         question = self.read(batch.questions)[:, None]
         option = batch.choices.pad(self.read(batch.options)) if batch.options else torch.zeros_like(question)
         text = self.ask(torch.cat([question.expand_as(option), option, question * option], 2))
-        seen, matched, attention = self._look(batch, text) if self.inputs else (torch.zeros_like(text), 0, {})
+        seen, shortcuts, attention = torch.zeros_like(text), text.new_zeros(()), dict[str, Tensor]()
+        if self.inputs:
+            timeline, story = self._timeline(batch), batch.slots.send(batch.story)
+            seen, shortcuts, attention = self._look(batch, timeline, text)
+            if self.probe:
+                shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
+                shortcuts = shortcuts + self.probe(
+                    timeline.components, shares, story, question, option if batch.options else None
+                )
         hidden = self.think(torch.cat([text, seen, (text + option) * seen], 2) * self._kept(text))
-        scores = (self.answer(hidden) + (matched if batch.options else 0)).flatten(1)
+        scores = (self.answer(hidden) + shortcuts).flatten(1)
         if self.starts_similar:
             scores = scores + self.trust * similarity_scores(batch, self.shapes).scores.nan_to_num(neginf=0)
         return Output(scores.masked_fill(~batch.choices.mask, -torch.inf) if batch.options else scores, attention)
@@ -111,22 +181,21 @@ class Transformer(nn.Module):
         """Dropout with one mask for all of a question's options, so that it is not what tells them apart."""
         return self.dropout(text.new_ones(len(text), 1, 3 * text.shape[2]))
 
-    def _timeline(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Each story's tokens, frames first and then cues, with their mask and their times."""
+    def _timeline(self, batch: Batch) -> Timeline:
         assert batch.times is not None
         times, mask = batch.slots.pad(batch.times), batch.slots.mask
         first, last = times.masked_fill(~mask, torch.inf).amin(1, keepdim=True), times.amax(1, keepdim=True)
-        tokens = self.view(batch) if self.view else times.new_zeros(*times.shape, len(self.spoken))
+        tokens, components = self.view(batch) if self.view else (times.new_zeros(*times.shape, len(self.spoken)), None)
         if cues := batch.cues:
             tokens = torch.cat([tokens, cues.stories.pad(self.read(cues.text) + self.spoken)], 1)
             times, mask = torch.cat([times, cues.stories.pad(cues.times)], 1), torch.cat([mask, cues.stories.mask], 1)
         shares = ((times - first) / (last - first).clamp(min=1e-6)).clamp(0, 1)
-        waves = torch.cos(math.pi * shares[:, :, None] * torch.arange(1, _WAVES + 1, device=times.device))
-        return self.encode(tokens + self.place(waves), src_key_padding_mask=~mask), mask, times
+        tokens = self.encode(tokens + self.place(_waves(shares)), src_key_padding_mask=~mask)
+        return Timeline(tokens, mask, shares, components)
 
-    def _look(self, batch: Batch, text: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _look(self, batch: Batch, timeline: Timeline, text: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """What each [question, option] takes from its story, a score for the words that cues repeat, and maps."""
-        tokens, mask, times = self._timeline(batch)
+        tokens, mask, times, _ = timeline
         story, slots = batch.slots.send(batch.story), batch.slots.longest
         keys, values = self.keys_and_values(tokens)[story].unflatten(2, (2, self.heads, -1)).unbind(2)
         overlaps = text.new_zeros(*text.shape[:2], tokens.shape[1], _OVERLAPS)

@@ -14,12 +14,13 @@ from vqa_pipe.pipeline.core.errors import cause
 from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.lanes import Lanes
 from vqa_pipe.pipeline.encoders.networks import Networks
-from vqa_pipe.pipeline.encoders.precision import CHECK_COSINE, CHECK_RESNET_COSINE, FP32, PLAIN_FP32, PrecisionMode
+from vqa_pipe.pipeline.encoders.precision import CHECK_COSINE, FP32, PLAIN_FP32, STRICT_COSINE, PrecisionMode
 from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
+from vqa_pipe.pipeline.encoders.resnet.int8 import calibration_pictures
 
 log = logging.getLogger(__name__)
 
-CHECKED_FRAMES = 8
+CHECKED_FRAMES, _TRIAL_PICTURES = 8, 2
 _CHECKED_FP32_FRAMES = 2  # only a faulty operator makes fp32 differ, and that shows on any frame
 
 
@@ -34,7 +35,12 @@ class Embedder:
     ) -> None:
         """`cosine` is what a mode with 16 bits must reach, if not the usual."""
         is_resnet, self._input_cost = is_plain_resnet(backbone.network), backbone.input_cost
-        self._cosine = cosine or (CHECK_RESNET_COSINE if is_resnet else CHECK_COSINE)
+        # A transformer's error depends much on the picture, and a job's first frames may be easy ones. So it is also
+        # tried on pictures that are always the same, which is then the strict test.
+        is_tried = backbone.preprocess is not None and backbone.input_cost == 1 and not is_resnet
+        self._trial_side = backbone.preprocess.crop if backbone.preprocess and is_tried else None
+        self._trial_faults: dict[PrecisionMode, str | None] = {}
+        self._cosine = cosine or (CHECK_COSINE if is_resnet or is_tried else STRICT_COSINE)
         self._reference = PLAIN_FP32 if is_resnet else FP32  # only ResNets are rebuilt
         self._modes = list(dict.fromkeys([*modes, self._reference]))
         self.lanes, self._networks = lanes, Networks(backbone, lanes)
@@ -84,6 +90,14 @@ class Embedder:
             self._networks.free_source()
         self._networks.free(PLAIN_FP32 if self._modes[0] == FP32 else self._reference)
 
+    def _trial_fault(self, mode: PrecisionMode) -> str | None:
+        if self._trial_side and mode not in self._trial_faults:
+            self._trial_faults[mode] = None  # no other lane need try it too
+            pictures = calibration_pictures(self._trial_side)[:_TRIAL_PICTURES]
+            features, exact = (self._networks.run(each, pictures, len(pictures)) for each in (mode, self._reference))
+            self._trial_faults[mode] = mode.accuracy_error(features, exact, STRICT_COSINE)
+        return self._trial_faults.get(mode)
+
     def _attempt(self, mode: PrecisionMode, inputs: Sequence[Any], checked: int) -> np.ndarray | None:
         """The features, of which the first `checked` are compared with fp32. None means that the mode was dropped."""
         if mode == self._reference:
@@ -93,7 +107,7 @@ class Embedder:
             fault = None if np.isfinite(features).all() else "features that are not finite"
             if checked and not fault:
                 exact = self._networks.run(self._reference, inputs[:checked], checked)
-                fault = mode.accuracy_error(features[:checked], exact, self._cosine)
+                fault = mode.accuracy_error(features[:checked], exact, self._cosine) or self._trial_fault(mode)
         except RuntimeError as error:
             if is_out_of_memory(error):  # the safer modes need even more
                 raise

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # The promises are 0.9995 on every frame, and 0.99 on average for int8. Frames that are not checked need a margin.
 # A transformer needs a wider one than a ResNet, since its rare frames are up to six times as far off as its usual ones.
-CHECK_RESNET_COSINE, CHECK_COSINE, CHECK_INT8_COSINE = 0.9997, 0.9999, 0.992
+CHECK_COSINE, STRICT_COSINE, CHECK_INT8_COSINE = 0.9997, 0.9999, 0.992
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
 

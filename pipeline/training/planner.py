@@ -27,7 +27,6 @@ from vqa_pipe.pipeline.training.seen import validation_overlap
 from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, task_names
 
 log = logging.getLogger(__name__)
-_AS_IN_FORMAT_1 = {"patience": 0, "spans": False}  # such a run goes on as it began
 _HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch
 
 
@@ -104,11 +103,11 @@ class Planner:
     def job(
         self, folder: Path, task: Task, changes: Mapping[str, Any], overwrite: bool, cache_gb: float | None
     ) -> TrainingJob:
+        """Unless they are given, a run keeps the patience and the spans that it began with; 0.1.0 had neither."""
         overrides = {**self.overrides, **changes, "task": task.name, "streams": self.streams}
-        if not overwrite and Run(folder).exists():
-            with suppress(InputError):  # `check` says what is wrong with the folder
-                if Run(folder).settings().format_version == 1:
-                    overrides = _AS_IN_FORMAT_1 | overrides
+        with suppress(InputError):  # there is no run yet, or `check` says what is wrong with it
+            begun = Run(folder).settings().recipe
+            overrides = overrides if overwrite else {"patience": begun.patience, "spans": begun.spans} | overrides
         recipe = resolve_recipe(self.store.training, self.model(task).name, self.recipe_name, overrides)
         if (key := (task.name, inputs_of(recipe), recipe.spans)) not in self._fingerprints:
             check_inputs(self.store, recipe, task.labelled("train") + task.labelled("val"))

@@ -230,7 +230,7 @@ def test_arithmetic_that_falls_short_is_dropped(tmp_path, monkeypatch):
     mixed, embedder = embed(backbone, [PrecisionMode(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"bf16 after 7 blocks in fp32"}
     assert 0.9995 <= cosines(mixed, exact).min() < 1 - 1e-9
-    monkeypatch.setattr("vqa_pipe.pipeline.encoders.embedder.CHECK_RESNET_COSINE", 1 - 1e-9)
+    monkeypatch.setattr("vqa_pipe.pipeline.encoders.embedder.CHECK_COSINE", 1 - 1e-9)
     safer, embedder = embed(backbone, [PrecisionMode(torch.bfloat16), PrecisionMode(torch.bfloat16, 7), FP32], crops)
     assert embedder.used == {"fp32"}
     np.testing.assert_array_equal(safer, exact)

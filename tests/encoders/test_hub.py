@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,10 @@ from tests.reference import run, snapshot
 from tests.saved_models import save_clip
 from vqa_pipe.pipeline import InputError, ask, download, extract, info, inspect, open_store, train, verify
 from vqa_pipe.pipeline.core.hub import model_folder
-from vqa_pipe.pipeline.encoders.encoder import find_encoder
+from vqa_pipe.pipeline.encoders.embedder import Embedder
+from vqa_pipe.pipeline.encoders.encoder import find_encoder, load_backbone
+from vqa_pipe.pipeline.encoders.lanes import Lanes
+from vqa_pipe.pipeline.encoders.precision import PrecisionMode
 from vqa_pipe.pipeline.media.crop import crop
 
 DINO, SIGLIP, VIT = "facebook/dinov2-small", "google/siglip-base-patch16-224", "google/vit-base-patch16-224"
@@ -83,6 +87,15 @@ def test_crops_are_the_processors_own():
             picture = Image.fromarray(generator.integers(0, 256, (*size, 3), np.uint8))
             (expected,) = processor(picture, do_rescale=False, do_normalize=False, return_tensors="pt").pixel_values
             assert np.mean(np.asarray(crop(picture, steps)) != expected.permute(1, 2, 0).numpy()) < 1e-4, (name, size)
+
+
+def test_easy_first_frames_do_not_let_dinov2_run_in_bf16():
+    """In bf16 some real frames fall to cosine 0.999. The check on the job's own frames is made easy here."""
+    backbone, plain = load_backbone(DINO, model_folder(DINO)), [np.full((224, 224, 3), 255, np.uint8)] * 2
+    with closing(Lanes(torch.device("cpu"), 1)) as lanes:
+        embedder = Embedder(backbone, [PrecisionMode(torch.bfloat16)], lanes, cosine=0.99)
+        embedder.submit(plain).result()
+    assert embedder.used == {"fp32"}
 
 
 def test_a_grid_pools_the_patch_tokens(root, tmp_path):
