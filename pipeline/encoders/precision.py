@@ -28,6 +28,7 @@ class PrecisionMode(NamedTuple):
         blocks = "1 block" if self.fp32_blocks == 1 else f"{self.fp32_blocks} blocks"
         return "plain " * self.plain + _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
 
+    @np.errstate(invalid="ignore")
     def accuracy_error(self, features: np.ndarray, exact: np.ndarray, least: float) -> str | None:
         """How far its features are from those of fp32 for the same frames, if that is too far."""
         features, exact = features.astype(float), exact.astype(float)

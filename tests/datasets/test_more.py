@@ -13,6 +13,7 @@ from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
+from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.train import train
 
 SPLITS = ("train", "val", "test")
@@ -142,6 +143,19 @@ def test_tvqa_frames_and_preprocessed_subtitles(tmp_path, tiny):
         "frames/met_frames/met_s01_1",
     )
     assert {failure["reason"] for failure in result.failed} == {"its subtitles are missing"}
+
+
+def test_tvqas_spans_are_read_and_are_off_by_default(tmp_path):
+    made_up("tvqa", tmp_path)
+    add_stand_ins("tvqa", tmp_path)
+    table = tmp_path / "tvqa_train.jsonl"
+    table.write_text(table.read_text().replace("NaN-NaN", "48.62-60.02", 1))
+    manifest = load_manifest("tvqa")
+    assert [question.span for question in scan(tmp_path, manifest).questions[:2]] == [(48.62, 60.02), None]
+    recipes = [
+        resolve_recipe(manifest.training, "sta", "default", {"task": "tvqa"} | given) for given in ({}, {"spans": True})
+    ]
+    assert [recipe.spans for recipe in recipes] == [False, True]
 
 
 def test_answers_are_joined_by_id_and_videos_by_name(tmp_path):

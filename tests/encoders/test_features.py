@@ -246,7 +246,8 @@ def test_bf16_is_the_default_where_the_processor_has_it(tmp_path):
 def test_overflow_after_the_first_frames_moves_to_fp32():
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2, bias=False)).requires_grad_(False)
     network[1].weight.fill_(1000)
-    embedder = Embedder(Backbone(network, PLAIN), [PrecisionMode(torch.float16), FP32], Lanes(CPU, 1))
+    backbone = Backbone(network, PLAIN, input_cost=2)  # like a video model, it is not tried on the fixed pictures
+    embedder = Embedder(backbone, [PrecisionMode(torch.float16), FP32], Lanes(CPU, 1))
     embedder.submit([np.full((8, 8, 3), 130, np.uint8)] * 8).result()
     assert embedder.used == {"fp16"}
     np.testing.assert_allclose(embedder.submit([np.full((8, 8, 3), 255, np.uint8)]).result(), [[192000] * 2])
@@ -260,7 +261,7 @@ class NeedsFp32(torch.nn.Module):
 
 def test_arithmetic_that_the_network_cannot_run_in_is_dropped():
     backbone, white = Backbone(NeedsFp32(), PLAIN), np.full((8, 8, 3), 255, np.uint8)
-    features, embedder = embed(backbone, [PrecisionMode(torch.bfloat16), FP32], [white])
+    features, embedder = embed(backbone, [PrecisionMode(torch.float16), FP32], [white])
     assert (features.tolist(), embedder.used) == ([[1, 1, 1]], {"fp32"})
 
 
@@ -298,7 +299,7 @@ def test_wrong_weights_are_refused_before_anything_is_written(tmp_path, tiny):
     for options, message in [
         ({"weights": tiny["weights"]}, "does not hold weights of resnet152"),
         ({"weights": tmp_path / "page.pth"}, "not a state dict"),
-        ({"weights": tmp_path / "absent.pth"}, "is not a file"),
+        ({"weights": tmp_path / "absent.pth"}, "there is no model at"),
         ({"backbone": "resnet5000"}, "timm model's name"),
         ({"backbone": "resnet50.no_such_tag"}, "timm model's name"),
         (tiny | {"device": "cuda:99"}, "--device"),

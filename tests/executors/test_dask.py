@@ -259,7 +259,7 @@ def test_a_run_goes_on_when_its_worker_retires(tmp_path):
             cluster.add_worker("--nthreads=1", "--no-nanny")
         cluster.client.wait_for_workers(2)
         with ThreadPoolExecutor() as pool:
-            options = TINY["sta"] | {"epochs": 150, "overwrite": True, "scheduler": cluster.address}
+            options = TINY["sta"] | {"epochs": 150, "patience": 0, "overwrite": True, "scheduler": cluster.address}
             running = pool.submit(train, store, out=run.folder, **options)
             before = wait_until(run.history)
             cluster.client.retire_workers([worker for worker, keys in cluster.client.processing().items() if keys])

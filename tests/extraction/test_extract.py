@@ -79,7 +79,7 @@ def test_a_second_run_and_a_dry_run_change_nothing(job):
     job()
     before = snapshot(job.out)
     assert counts(job()) == (0, 3, [])
-    assert [stage["work_left"] for stage in job(dry_run=True).stages[1:]] == [0] * 7
+    assert [stage["work_left"] for stage in job(dry_run=True).stages[1:]] == [0] * 9
     assert snapshot(job.out) == before
 
 

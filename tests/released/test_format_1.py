@@ -131,7 +131,9 @@ def test_the_python_examples_of_the_released_docs_and_of_todays(tiny, monkeypatc
     shutil.copytree("mdam", "demo/runs/stories-full")
     episode = make_pororoqa(Path("pororo"), episodes=["Pororo_ENGLISH1_1_ep1"])
     shutil.move(episode, "pororo/Scenes_Dialogues/Pororo_ENGLISH1_1/Pororo_ENGLISH1_1_ep1")
-    extract("pororoqa", root="pororo", word_vectors="none", **tiny)
+    extract(
+        "pororoqa", root="pororo", word_vectors="none", text_encoder="sentence-transformers/all-MiniLM-L6-v2", **tiny
+    )
     for pages in ([RELEASED / "examples.md"], [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]):
         names = {}
         for page in pages:
