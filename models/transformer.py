@@ -91,10 +91,10 @@ class Viewer(nn.Module):
         change = (frames - mean) * shown
         tokens = self.change(self.dropout(change))
         components = change @ self.standardize.directions
-        components = (
-            components * (components.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts + 1e-3).rsqrt()
-        )
-        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT, components
+        power = components.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts
+        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT, components * (
+            power + 1e-3
+        ).rsqrt()
 
 
 class Probe(nn.Module):
@@ -102,26 +102,21 @@ class Probe(nn.Module):
 
     def __init__(self, components: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.when, self.weigh = (
-            nn.Linear(width, _WAVES, bias=False),
-            nn.Linear(_MOMENTS * components, width, bias=False),
-        )
+        self.when = nn.Linear(width, _WAVES, bias=False)
+        self.weigh = nn.Linear(_MOMENTS * components, width, bias=False)
         self.answer = nn.Linear(width, outputs, bias=False)
         nn.init.zeros_(self.when.weight)
         nn.init.zeros_(self.weigh.weight)
 
-    def forward(
-        self, components: Tensor, shares: Tensor, story: Tensor, question: Tensor, option: Tensor | None
-    ) -> Tensor:
-        """`shares` is [stories, slots]: how far through its story each slot is, or infinity for padding."""
+    def forward(self, batch: Batch, timeline: Timeline, question: Tensor, option: Tensor) -> Tensor:
+        shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
         moments = torch.linspace(0, 1, _MOMENTS, device=shares.device)
         near = (1 - (_MOMENTS - 1) * (shares[:, None] - moments[:, None]).abs()).relu()
-        course = ((near / near.sum(2, keepdim=True).clamp(min=1)) @ components)[story]
+        course = ((near / near.sum(2, keepdim=True).clamp(min=1)) @ timeline.components)[batch.slots.send(batch.story)]
         gates = 2 * (_PROBE_GAIN * self.when(question) @ _waves(moments).T).sigmoid()
-        found = (
-            _PROBE_GAIN * self.weigh((F.dropout(course, _PROBE_DROPOUT, self.training) * gates.mT).flatten(1))[:, None]
-        )
-        return self.answer(found if option is None else found * option)
+        course = F.dropout(course, _PROBE_DROPOUT, self.training) * gates.mT
+        found = _PROBE_GAIN * self.weigh(course.flatten(1))[:, None]
+        return self.answer(found * option if batch.options else found)
 
 
 def _waves(shares: Tensor) -> Tensor:
@@ -164,13 +159,8 @@ class Transformer(nn.Module):
         text = self.ask(torch.cat([question.expand_as(option), option, question * option], 2))
         seen, shortcuts, attention = torch.zeros_like(text), text.new_zeros(()), dict[str, Tensor]()
         if self.inputs:
-            timeline, story = self._timeline(batch), batch.slots.send(batch.story)
-            seen, shortcuts, attention = self._look(batch, timeline, text)
-            if self.probe:
-                shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
-                shortcuts = shortcuts + self.probe(
-                    timeline.components, shares, story, question, option if batch.options else None
-                )
+            seen, shortcuts, attention = self._look(batch, timeline := self._timeline(batch), text)
+            shortcuts = shortcuts + self.probe(batch, timeline, question, option) if self.probe else shortcuts
         hidden = self.think(torch.cat([text, seen, (text + option) * seen], 2) * self._kept(text))
         scores = (self.answer(hidden) + shortcuts).flatten(1)
         if self.starts_similar:
@@ -195,7 +185,7 @@ class Transformer(nn.Module):
 
     def _look(self, batch: Batch, timeline: Timeline, text: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """What each [question, option] takes from its story, a score for the words that cues repeat, and maps."""
-        tokens, mask, times, _ = timeline
+        tokens, mask, shares, _ = timeline
         story, slots = batch.slots.send(batch.story), batch.slots.longest
         keys, values = self.keys_and_values(tokens)[story].unflatten(2, (2, self.heads, -1)).unbind(2)
         overlaps = text.new_zeros(*text.shape[:2], tokens.shape[1], _OVERLAPS)
@@ -211,15 +201,13 @@ class Transformer(nn.Module):
         gathered = [torch.einsum("qoht,qthd->qohd", each, values).flatten(2) for each in (weights, gates)]
         best = overlaps[..., 2:].amax(2)
         seen = self.fuse(torch.cat(gathered, 2)) + self.match(torch.cat([(weights @ overlaps).flatten(2), best], 2))
-        attention = {} if self.training else self._maps(weights.mean(2), times[story], mask[story], slots)
+        attention = {} if self.training else self._maps(weights.mean(2), shares[story], mask[story], slots)
         return seen, (best @ self.match_score)[:, :, None], attention
 
-    def _maps(self, weights: Tensor, times: Tensor, mask: Tensor, slots: int) -> dict[str, Tensor]:
+    def _maps(self, weights: Tensor, shares: Tensor, mask: Tensor, slots: int) -> dict[str, Tensor]:
         maps = {"frames": weights[:, :, :slots]} if self.view else {}
         if weights.shape[2] > slots:
-            apart = (
-                (times[:, slots:, None] - times[:, None, :slots]).abs().masked_fill(~mask[:, None, :slots], torch.inf)
-            )
+            apart = (shares[:, slots:, None] - shares.masked_fill(~mask, torch.inf)[:, None, :slots]).abs()
             maps["captions"] = weights[:, :, slots:] @ F.one_hot(apart.argmin(2), slots).to(weights)
         return maps
 

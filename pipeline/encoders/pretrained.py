@@ -59,6 +59,12 @@ def load_model(folder: Path, kind: Any = None, optional: tuple[str, ...] = ()) -
     return model.eval().requires_grad_(False), missing
 
 
+def check_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """Where its files are missing, transformers makes a tokenizer of special tokens alone, and says nothing."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{title(folder)} lacks the files of its tokenizer")
+
+
 def is_image_text(model: Any) -> bool:
     """Whether a model, or its class, puts pictures and sentences into one space."""
     return hasattr(model, "get_image_features") and hasattr(model, "get_text_features")

@@ -21,6 +21,7 @@ from vqa_pipe.pipeline.encoders.layers import Readout
 from vqa_pipe.pipeline.encoders.precision import fallback_modes
 from vqa_pipe.pipeline.encoders.pretrained import (
     SAFELY,
+    check_tokenizer,
     is_image_text,
     load_model,
     loading,
@@ -60,8 +61,7 @@ def _load(folder: Path) -> tuple[Backbone, TokenCounts]:
         raise InputError(f"--text-encoder {title(folder)} is not a model of text (its type is {config.model_type})")
     with loading(folder):
         backbone, tokenizer = _text_tower(folder) if is_image_text(kind) else _sentence_encoder(folder)
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one if it finds none
-            raise InputError(f"{title(folder)} lacks the files of its tokenizer")
+        check_tokenizer(folder, tokenizer)
         with torch.inference_mode():
             backbone.network(["A trial.", ""])
     counter = copy.deepcopy(tokenizer)  # a tokenizer keeps the options of its last call

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Cue
 from vqa_pipe.pipeline.encoders.beam_search import Decoding, beam_search
 from vqa_pipe.pipeline.encoders.embedder import Embedder
@@ -18,7 +19,7 @@ from vqa_pipe.pipeline.encoders.lanes import Lanes
 from vqa_pipe.pipeline.encoders.layers import Readout
 from vqa_pipe.pipeline.encoders.networks import computing_in
 from vqa_pipe.pipeline.encoders.precision import fallback_modes
-from vqa_pipe.pipeline.encoders.pretrained import SAFELY, load_model, loading
+from vqa_pipe.pipeline.encoders.pretrained import SAFELY, check_tokenizer, load_model, loading, title
 from vqa_pipe.pipeline.media.sound import RATE
 from vqa_pipe.pipeline.media.speech import Passage, Span
 
@@ -42,6 +43,11 @@ class Transcriber(Embedder):
         model, _ = load_model(folder, WhisperForConditionalGeneration)
         with loading(folder):
             processor = AutoProcessor.from_pretrained(folder, **SAFELY)
+        check_tokenizer(folder, processor.tokenizer)
+        if not hasattr(model.generation_config, "no_timestamps_token_id"):
+            raise InputError(
+                f"{title(folder)} lacks generation_config.json: copy it from the model that it was made from"
+            )
         self._tokenizer, self._config = processor.tokenizer, model.generation_config
         self._decoder = model.get_decoder().to(lanes.device)
         self._vocabulary, self._computing = model.proj_out.to(lanes.device), computing_in(torch.float32, lanes.device)
@@ -75,33 +81,37 @@ class Transcriber(Embedder):
         self, states: Tensor, sounds: list[Sound], language: str | None, may_repeat: bool = True
     ) -> list[list[int]]:
         """The tokens of passages that all need times, or that all do not."""
-        from transformers import generation
-
         config, is_timed = self._config, _needs_times(sounds[0])
         with self._computing():
             decoding = Decoding(self._decoder, self._vocabulary, states)
             prompts = torch.full((len(states), 1), config.decoder_start_token_id)
             columns = []
-            if config.is_multilingual:
+            if getattr(config, "is_multilingual", False):
                 languages, key = config.lang_to_id, f"<|{language}|>"
                 known = torch.tensor([languages[key]] if key in languages else list(languages.values()))
                 spoken = known[decoding.scores(prompts)[:, known].argmax(1, keepdim=True)]
                 columns += [spoken, torch.full_like(prompts, config.task_to_id["transcribe"])]
             columns += [] if is_timed else [torch.full_like(prompts, config.no_timestamps_token_id)]
             prompts = torch.cat([prompts, *columns], 1)
-            rules: Any = generation.LogitsProcessorList(
-                [generation.SuppressTokensLogitsProcessor(config.suppress_tokens)]
-            )
-            rules += [] if may_repeat else [generation.NoRepeatNGramLogitsProcessor(_LONGEST_REPEAT)]
-            if is_timed:
-                rules.append(generation.WhisperTimeStampLogitsProcessor(config, prompts.shape[1]))
-            else:
-                rules.append(
-                    generation.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, prompts.shape[1])
-                )
+            rules = self._rules(prompts.shape[1], is_timed, may_repeat)
             room = self._decoder.max_target_positions - prompts.shape[1]
             limits = [min(room, 24 + _MOST_TOKENS_PER_SECOND * len(samples) // RATE) for _, samples in sounds]
             return beam_search(decoding, prompts, rules, config.eos_token_id, limits)
+
+    def _rules(self, prompt_length: int, is_timed: bool, may_repeat: bool) -> Any:
+        """transformers' own rules for which tokens may come next."""
+        from transformers import generation
+
+        config = self._config
+        rules: list[Any] = [generation.SuppressTokensLogitsProcessor(config.suppress_tokens or [])]
+        rules += [] if may_repeat else [generation.NoRepeatNGramLogitsProcessor(_LONGEST_REPEAT)]
+        if is_timed:
+            rules.append(generation.WhisperTimeStampLogitsProcessor(config, prompt_length))
+        else:
+            rules.append(
+                generation.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens or [], prompt_length)
+            )
+        return generation.LogitsProcessorList(rules)
 
     def _text(self, tokens: list[int]) -> str:
         words = [token for token in tokens if token < self._config.eos_token_id]
@@ -111,15 +121,11 @@ class Transcriber(Embedder):
         """Where Whisper has stopped before the speech does, the rest is transcribed on its own."""
         (start, speech), samples, first_time = *sound, self._config.no_timestamps_token_id + 1
         runs = [list(run) for _, run in groupby(tokens, lambda token: token >= first_time)]  # times, words, times, ...
-        said = (
-            [
-                ((before[-1] - first_time) * _TICK_SECONDS, (after[0] - first_time) * _TICK_SECONDS, words)
-                for before, words, after in zip(runs[::2], runs[1::2], runs[2::2], strict=False)
-            ]
-            if _needs_times(sound)
-            else []
-        )
-        said = said or [(0.0, len(samples) / RATE, tokens)]
+        segments = zip(runs[::2], runs[1::2], runs[2::2], strict=False) if _needs_times(sound) else ()
+        said = [
+            ((before[-1] - first_time) * _TICK_SECONDS, (after[0] - first_time) * _TICK_SECONDS, words)
+            for before, words, after in segments
+        ] or [(0.0, len(samples) / RATE, tokens)]
         cues: list[Cue] = []
         for begins, ends, words in said:
             text = self._text(words)

@@ -11,7 +11,7 @@ from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.datasets.predictions import Predicted, read_predictions
 from vqa_pipe.pipeline.evaluation.baselines import baselines
-from vqa_pipe.pipeline.evaluation.replies import count_in, options_in, plain_word, word_in
+from vqa_pipe.pipeline.evaluation.replies import count_in, options_in, word_in
 from vqa_pipe.pipeline.evaluation.scores import PerQuestion, Scored, lost_questions
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answers import AnswerSpace
@@ -96,6 +96,7 @@ def _per_question(
 def _score(answers: AnswerSpace, question: Question, given: int | str | None) -> float:
     """A count that is not given is as wrong as any in the usual range could be."""
     if answers.kind != "count":
-        return given == (plain_word(str(question.answer)) if answers.kind == "word" else question.answer)
-    right = int(question.answer or 0)
-    return (max(right, answers.highest_count - right) if given is None else int(given) - right) ** 2
+        right = word_in(str(question.answer)) if answers.kind == "word" else question.answer
+        return given is not None and given == right
+    count = int(question.answer or 0)
+    return (max(count, answers.highest_count - count) if given is None else int(given) - count) ** 2

@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
+from typing import TypeVar
 
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.datasets.predictions import Predicted
 from vqa_pipe.pipeline.datasets.tables import as_integer
 
-_LONGEST_REPLY = 20_000  # characters; of a longer one, the end is read
+T = TypeVar("T")
+_LONGEST_REPLY = 4000  # characters; of a longer one, the end is read
 _BOXED = re.compile(r"\\boxed\{(?:\\\w+\{)?([^{}]*)\}|<answer>([^<]*)</answer>", re.IGNORECASE)
 _CONCLUSION = re.compile(r"\b(?:answer|option|choice)(?: (?:is|would be|should be)\b:?| ?:)", re.IGNORECASE)
 # A capital on its own. Before an ordinary word, A and I are words themselves.
@@ -44,17 +46,20 @@ def _conclusions(reply: str) -> list[str]:
     return [tail for tail in tails if tail] or [reply]
 
 
+def _only(values: Iterable[T]) -> T | None:
+    """The value, if they are all the same."""
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
 def word_in(reply: str) -> str | None:
-    said = {plain_word(each) for each in _conclusions(_cleaned(reply))}
-    return next(iter(said)) or None if len(said) == 1 else None
+    return _only(map(plain_word, _conclusions(_cleaned(reply)))) or None
 
 
 def count_in(reply: str) -> int | None:
     words = re.findall(r"-?\d{1,9}(?:\.\d+)?|[a-z]+", " ".join(_conclusions(_cleaned(reply))).lower())
-    said = {
-        _NUMBERS[word] if word.isalpha() else float(word) for word in words if word in _NUMBERS or not word.isalpha()
-    }
-    return round(next(iter(said))) if len(said) == 1 else None
+    number = _only(float(_NUMBERS.get(word, word)) for word in words if word in _NUMBERS or not word.isalpha())
+    return None if number is None else round(number)
 
 
 def options_in(
@@ -66,24 +71,29 @@ def options_in(
     """
     readings = [_readings(each, own, given) for each, own in zip(predicted, options, strict=True)]
     used = Counter(next(iter(ways)) for ways in readings if len(ways) == 1)
-    numbers = [
-        (as_integer(each.text), own, each)
-        for each, own, ways in zip(predicted, options, readings, strict=True)
-        if "text" not in ways
-    ]
-    if not given and all(number != 0 for number, _, _ in numbers):
-        for number, _, each in (row for row in numbers if row[0] == len(row[1])):
-            raise each.row.error(f"{number} is out of range, and no prediction is 0: give --answers from-1 or from-0")
+    if not given:
+        _refuse_counting_from_1(predicted, options, readings)
     chosen: list[int | None] = []
     for each, own, ways in zip(predicted, options, readings, strict=True):
         if len(set(ways.values())) > 1 and not (ways := {way: ways[way] for way in ways if used[way]}):
             meanings = " or ".join(_MEANINGS[way] for way in _readings(each, own, given))
             raise each.row.error(f"{each.text} could be {meanings}, and no row settles it: say which with --answers")
-        named: set[int | None] = set(ways.values()) or (
-            {_named(_cleaned(each.text), own)} if as_integer(each.text) is None else set()
-        )
-        chosen.append(named.pop() if len(named) == 1 else None)
+        if ways or as_integer(each.text) is not None:
+            chosen.append(_only(ways.values()))
+        else:
+            chosen.append(_named(_cleaned(each.text), own))
     return chosen
+
+
+def _refuse_counting_from_1(
+    predicted: Sequence[Predicted], options: Sequence[tuple[str, ...]], readings: list[dict[str, int]]
+) -> None:
+    rows = [(each, own) for each, own, ways in zip(predicted, options, readings, strict=True) if "text" not in ways]
+    if all(as_integer(each.text) != 0 for each, _ in rows):
+        for each in (each for each, own in rows if as_integer(each.text) == len(own)):
+            raise each.row.error(
+                f"{each.text} is out of range, and no prediction is 0: give --answers from-1 or from-0"
+            )
 
 
 def _readings(predicted: Predicted, options: tuple[str, ...], given: AnswerFormat | None) -> dict[str, int]:
@@ -107,7 +117,7 @@ def _named(reply: str, options: tuple[str, ...]) -> int | None:
     opening = [re.split(r"(?<=\w\w)[.!] ", lines[0])[0]] if sum(is_labelled) == 1 and is_labelled[0] else []
     for parts in (_conclusions(reply) if _CONCLUSION.search(reply) else [], opening, [reply]):
         if named := set().union(*(_mentioned(part, options) for part in parts)):
-            return named.pop() if len(named) == 1 else None
+            return _only(named)
     return None
 
 

@@ -71,7 +71,7 @@ def check_inputs(store: Store, recipe: Recipe, questions: Sequence[Question]) ->
     if not inputs:
         return
     _ = store.selected[0].settings  # a store of text alone has none
-    if "captions" in inputs and not store.text().corpus.clips:
+    if ("captions" in inputs or inputs == ("cues",)) and not store.text().corpus.clips:
         others = [name for name, own in MODELS[recipe.model].variants.items() if own == ("frames",)]
         raise InputError(
             f"{store.url} has no captions, which {recipe.model.upper()} {recipe.variant} reads: extract it with "

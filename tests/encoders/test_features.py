@@ -300,8 +300,8 @@ def test_wrong_weights_are_refused_before_anything_is_written(tmp_path, tiny):
         ({"weights": tiny["weights"]}, "does not hold weights of resnet152"),
         ({"weights": tmp_path / "page.pth"}, "not a state dict"),
         ({"weights": tmp_path / "absent.pth"}, "there is no model at"),
-        ({"backbone": "resnet5000"}, "timm model's name"),
-        ({"backbone": "resnet50.no_such_tag"}, "timm model's name"),
+        ({"backbone": "resnet5000"}, "is not known"),
+        ({"backbone": "resnet50.no_such_tag"}, "is not known"),
         (tiny | {"device": "cuda:99"}, "--device"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -145,8 +145,8 @@ def test_workers_killed_at_random_and_then_the_scheduler(tmp_path, options, unbr
             cluster.add_worker("--nthreads=1", "--no-nanny")
         with ThreadPoolExecutor() as pool:
             running = pool.submit(extract, **options, out=tmp_path / "s", scheduler=cluster.address)
-            for seed in range(2):
-                victim = wait_until(lambda: decoders(cluster))[0].parent()
+            for seed, victim in enumerate([psutil.Process(worker.pid) for worker in cluster.workers]):
+                wait_until(victim.children)  # its decoders
                 time.sleep(random.Random(seed).uniform(0.2, 0.6))
                 victim.kill()
                 wait_until(lambda: victim.status() == psutil.STATUS_ZOMBIE)  # noqa: B023
@@ -244,7 +244,13 @@ def test_a_run_has_all_of_its_workers_threads(cluster, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_training_stops_with_its_command(cluster, tmp_path, number):
     store, run = world_store(tmp_path / "s", 10), Run(tmp_path / "run")
-    options = TINY["sta"] | {"store": store.url, "out": run.folder, "scheduler": cluster.address, "epochs": 100_000}
+    options = TINY["sta"] | {
+        "store": store.url,
+        "out": run.folder,
+        "scheduler": cluster.address,
+        "epochs": 100_000,
+        "patience": 0,
+    }
     with subprocess.Popen(train_command("train", **options)) as process:
         wait_until(run.history)
         process.send_signal(number)

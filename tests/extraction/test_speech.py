@@ -205,6 +205,14 @@ def test_a_damaged_sound_track_costs_one_clips_cues(root, tmp_path):
     assert messages.count("a.mp4: its sound is damaged after 1.") == 1 and heard(tmp_path / "s", "a.mp4") == ""
 
 
+@pytest.mark.parametrize("lost", [["generation_config.json"], ["vocab.json", "tokenizer.json", "merges.txt"]])
+def test_an_incomplete_model_is_refused(lost, root, tmp_path):
+    copy = shutil.copytree(model_folder(WHISPER), tmp_path / "copy", ignore=shutil.ignore_patterns(*lost))
+    with pytest.raises(InputError, match=r"generation_config|tokenizer"):
+        extract(**FOLDER | {"transcribe": copy}, root=root, out=tmp_path / "s")
+    assert not (tmp_path / "s").exists()
+
+
 def test_a_wrong_or_other_model_is_refused(root, tmp_path):
     with pytest.raises(InputError, match="not a Whisper model"):
         extract(**FOLDER | {"transcribe": "facebook/dinov2-small"}, root=root, out=tmp_path / "s")
