@@ -109,6 +109,7 @@ class Probe(nn.Module):
         nn.init.zeros_(self.weigh.weight)
 
     def forward(self, batch: Batch, timeline: Timeline, question: Tensor, option: Tensor) -> Tensor:
+        assert timeline.components is not None
         shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
         moments = torch.linspace(0, 1, _MOMENTS, device=shares.device)
         near = (1 - (_MOMENTS - 1) * (shares[:, None] - moments[:, None]).abs()).relu()

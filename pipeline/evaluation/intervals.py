@@ -34,7 +34,7 @@ def paired_test(differences: np.ndarray, groups: np.ndarray) -> tuple[list[float
 
     It is a permutation test that swaps the two models on a random half of the groups, which are numbered from 0. A swap
     gives a difference as large as the one seen if the two halves' means lie on either side of zero. The interval has
-    each value that the same test does not reject, so it holds zero exactly when the p-value is over 0.05.
+    every value that the same test does not reject, so it holds zero exactly when the p-value is over 0.05.
     """
     totals = np.stack([np.bincount(groups, differences), np.bincount(groups)], 1)
     generator, size = np.random.default_rng(0), (_FLIPS_AT_ONCE, len(totals))
@@ -46,4 +46,7 @@ def paired_test(differences: np.ndarray, groups: np.ndarray) -> tuple[list[float
     p_value = (1 + int((lows <= 0).sum() - (highs < 0).sum())) / (1 + _FLIPS)
     rank = round(_LEVEL * (1 + _FLIPS))
     ends = [float(lows[rank - 1]), float(highs[-rank])]
+    if p_value > _LEVEL:  # a kind of disagreement that no question shows may still occur in up to 3 of as many
+        mean, margin = float(differences.mean()), 3 / len(differences)
+        ends = [min(ends[0], mean - margin), max(ends[1], mean + margin)]
     return ends if np.isfinite(ends).all() else None, p_value

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 from typing import TypeVar
+from unicodedata import normalize
 
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.datasets.predictions import Predicted
 from vqa_pipe.pipeline.datasets.tables import as_integer
+from vqa_pipe.pipeline.text.flags import NUMBER_WORDS
 
 T = TypeVar("T")
 _LONGEST_REPLY = 4000  # characters; of a longer one, the end is read
@@ -21,21 +23,18 @@ _LETTER = re.compile(
 )
 _DENIAL_BEFORE = re.compile(r"(?:\bnot|n['’]t|\bnever|\bno|\b(?:rather than|instead of|nor)) (?:\w+ )?$", re.IGNORECASE)
 _DENIAL_AFTER = re.compile(r" (?:is|are|was) (?:not|wrong|incorrect)\b| isn['’]t", re.IGNORECASE)
-_NUMBERS = {
-    **{word: number for number, word in enumerate("zero one two three four five six seven eight nine ten".split())},
-    **{"once": 1, "twice": 2, "thrice": 3, "eleven": 11, "twelve": 12},
-}
+_NUMBERS = NUMBER_WORDS | {"once": 1, "twice": 2, "thrice": 3}
 _MEANINGS = {"from-0": "an index", "letter": "a letter", "text": "an option's text"}
 
 
 def plain_word(text: str) -> str:
     """Without its letter case, and without the punctuation around it."""
-    return " ".join(text.casefold().split()).strip(" .!\"'“”‘’")
+    return " ".join(normalize("NFC", text).casefold().split()).strip(" .!\"'“”‘’")
 
 
 def _cleaned(reply: str) -> str:
     """Without a model's thinking and its Markdown. A boxed answer stands for the whole reply."""
-    reply = reply.rpartition("</think>")[2][-_LONGEST_REPLY:]
+    reply = normalize("NFC", reply.rpartition("</think>")[2][-_LONGEST_REPLY:])
     reply = "".join(boxes[-1]) if (boxes := _BOXED.findall(reply)) else reply
     return "\n".join(" ".join(line.split()) for line in re.sub(r"[*`#$]|__", "", reply).splitlines() if line.strip())
 

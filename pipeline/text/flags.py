@@ -9,6 +9,10 @@ from vqa_pipe.pipeline.text.ragged import Ragged
 CAPITAL, NUMERIC, PRONOUN, UNIGRAM, BIGRAM = (1 << bit for bit in range(5))
 PRONOUNS = frozenset({"i", "me", "you", "he", "him", "she", "her", "it", "we", "us", "they", "them"})
 _PUNCTUATION = -1
+NUMBER_WORDS = {
+    word: number
+    for number, word in enumerate("zero one two three four five six seven eight nine ten eleven twelve".split())
+}
 
 
 def word_flags(vocabulary: Sequence[str]) -> np.ndarray:

@@ -14,7 +14,7 @@ from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.store.text import Tokens
-from vqa_pipe.pipeline.text.flags import match_keys
+from vqa_pipe.pipeline.text.flags import NUMBER_WORDS, match_keys
 from vqa_pipe.pipeline.training.alignment import Alignment, inside, samples_at_cues
 from vqa_pipe.pipeline.training.examples import Example, Story, StoryCues, StoryKey, Words
 from vqa_pipe.pipeline.training.examples import collate as collate
@@ -165,7 +165,8 @@ class QuestionDataset(Dataset[Example]):
 
     @cached_property
     def _keys(self) -> np.ndarray:
-        return match_keys(self.text.vocabulary)
+        """A transcript may have 7 where an option has `seven`."""
+        return match_keys([str(NUMBER_WORDS.get(word.lower(), word)) for word in self.text.vocabulary])
 
     def _vectors(self, rows: Sequence[int] | np.ndarray) -> np.ndarray | None:
         parts = [vectors[rows] for vectors in self._sentence_vectors]

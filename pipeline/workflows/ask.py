@@ -224,7 +224,7 @@ def _top_moments(explanation: Explanation) -> list[AttendedMoment]:
     for moment in explanation.moments:
         for stream, weight in moment.weights.items():
             shares[stream, moment.frame_index, moment.seconds, moment.caption] += weight
-    ranked = sorted(shares, key=lambda key: (key[0], -shares[key]))
+    ranked = sorted(filter(shares.get, shares), key=lambda key: (key[0], -shares[key]))
     return [
         AttendedMoment(stream=key[0], frame_index=key[1], seconds=key[2], caption=key[3], attention=shares[key])
         for _, keys in groupby(ranked, lambda key: key[0])

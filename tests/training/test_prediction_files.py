@@ -62,6 +62,10 @@ def test_a_value_that_reads_two_ways_is_settled_by_the_file_or_refused():
             read(replies, options)
 
 
+def test_accents_match_however_they_are_stored():
+    assert read(["cafe\u0301", "In the cafe\u0301, I think."], ("park", "caf\u00e9")) == [1, 1]
+
+
 def test_counts_and_words():
     replies = ["3", "3.4", "It jumps three times.", "twice", "1, 2, 3. The answer is 3.", "2 or 3", "many"]
     assert list(map(count_in, replies)) == [3, 3, 3, 2, 3, None, None]
@@ -166,6 +170,13 @@ def test_a_lead_on_many_videos_counts_and_the_same_lead_on_a_few_does_not(benchm
     write_report([spread, wrong], store=benchmark, out=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "A is better" in page and "disagree on 12" in page and "&lt;b&gt;Which" in page and "<b>Which" not in page
+
+
+def test_the_interval_covers_a_small_difference_where_models_rarely_disagree():
+    generator = np.random.default_rng(0)
+    draws = generator.choice([-1, 0, 1], (100, 120), p=[0.015, 0.98, 0.005])
+    ends = [paired_test(differences, np.arange(120))[0] for differences in draws]
+    assert np.mean([low <= -0.01 <= high for low, high in ends]) >= 0.95
 
 
 def test_the_p_value_is_that_of_trying_every_swap():
