@@ -71,7 +71,7 @@ def find_encoder(name: str, weights: Path | None = None, grid: int | None = None
 def find_weights(name: str, weights: str | os.PathLike[str] | None = None) -> Path:
     """The user's file or folder, or else the published weights. Nothing stands in for weights that cannot be had."""
     if weights is not None:
-        if not os.path.exists(weights):
+        if not (os.path.isfile(weights) or os.path.isdir(weights)):
             raise InputError(f"there is no model at {weights}: check --weights and --backbone")
         return model_folder(os.fspath(weights)) if os.path.isdir(weights) else Path(weights).absolute()
     encoder = find_encoder(name)

@@ -61,7 +61,8 @@ class EngineSetup:
         if self.shared:
             self.shared.check()
         for settings, weights in self.streams.values():
-            if weights and (not weights.exists() or sha256(weights) != settings.weights_sha256):
+            is_there = weights and (weights.is_file() or weights.is_dir())
+            if weights and (not is_there or sha256(weights) != settings.weights_sha256):
                 raise InputError(f"it does not have the same {weights}: give --weights on a shared file system")
         return closing(Engine(self))
 
