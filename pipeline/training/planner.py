@@ -54,8 +54,8 @@ class Planner:
         self.streams = tuple(stream.name for stream in self.store.selected)
         self.overrides = {name: value for name, value in settings.items() if value is not None}
         self.name = PurePosixPath(self.store.url).name.removesuffix(".zarr")
+        self._own_model = portable(model) if model and is_own(model) else None  # a store cannot have code imported
         model = model or self.store.training.get("model")
-        self._own_model = portable(model) if model and is_own(model) else None
         if self._own_model:
             self.overrides |= identity(own_class(self._own_model))
         elif model == OWN:

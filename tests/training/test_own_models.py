@@ -60,6 +60,15 @@ def test_a_run_never_imports_what_it_was_trained_with(store, tmp_path):
         evaluate(tmp_path / "run", model=f"{file}:Net")
 
 
+def test_a_store_cannot_name_code_to_import(tmp_path):
+    file, mark = tmp_path / "marking.py", tmp_path / "imported"
+    file.write_text(f"open({str(mark)!r}, 'w').close()")
+    store = world_store(tmp_path / "s", training={"model": f"{file}:Net"})
+    with pytest.raises(InputError, match="there is no model"):
+        train(store, out=tmp_path / "run")
+    assert not mark.exists()
+
+
 def test_the_batch_holds_the_stores_values_with_padding(store, tmp_path):
     batches = []
 
