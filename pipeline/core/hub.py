@@ -13,10 +13,10 @@ _WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model.bin", 
 _LAST_LAYERS = "[0-9]_*"
 
 
-def cached_file(repository: str, name: str) -> str | None:
+def cached_file(repository: str, name: str, revision: str | None = None) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
-    path = try_to_load_from_cache(repository, name)
+    path = try_to_load_from_cache(repository, name, revision=revision)
     return path if isinstance(path, str) else None
 
 
@@ -73,7 +73,7 @@ def defining_files(folder: Path) -> list[Path]:
 
 def _snapshot(name: str, patterns: list[str]) -> Path:
     """A model in the cache stays at its cached commit, for which the Hub's client needs no network."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
     class LateBar(tqdm):
@@ -82,8 +82,8 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
 
     repository, _, revision = name.partition("@")
     try:
-        cached = try_to_load_from_cache(repository, CONFIG, revision=revision or None)
-        commit = Path(cached).parent.name if isinstance(cached, str) else revision or None
+        cached = cached_file(repository, CONFIG, revision or None)
+        commit = Path(cached).parent.name if cached else revision or None
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns, tqdm_class=LateBar))
     except Exception as error:
         raise InputError(

@@ -77,9 +77,7 @@ class PerQuestion:
         """`described` has the other fields, of which those that only a run or only a file has may be left out."""
         first = self.questions[0]
         result: dict[str, Any] = {
-            "run": "",
             "task": first.task,
-            "split": "",
             "model": "",
             "variant": "",
             "streams": [],
@@ -157,13 +155,6 @@ class Scored(NamedTuple):
     predictor: Predictor | None  # None for a file
 
 
-def scored_split(task: Task, split: str) -> tuple[str, str | None]:
-    """Validation stands in for a test split that has no labels. Returns the split, and a note if it does."""
-    if split == "test" and not task.labelled("test"):
-        return "val", "test has no labelled questions here, so this is validation"
-    return split, None
-
-
 def lost_questions(store: Store, task: Task, split: str) -> list[Question]:
     present = {question.id for question in store.questions()}
     return [q for q in store.questions(True) if (q.task, q.split) == (task.name, split) and q.id not in present]
@@ -171,7 +162,7 @@ def lost_questions(store: Store, task: Task, split: str) -> list[Question]:
 
 def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> Scored:
     opened, task = predictor.task(store)
-    scored, note = scored_split(task, split)
+    scored = "val" if split == "test" and not task.labelled("test") else split
     seen, scorable = predictor.scorable(opened, task, scored)
     questions, recipe = scorable.questions, predictor.recipes[0]
     answers, predictions = predictor.predictions(opened, task, questions, device)
@@ -182,7 +173,7 @@ def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> Sc
         lost_questions(opened, task, scored),
         [answers.classes[number] for number in decided] if answers.kind == "word" else decided,
         answers.per_question_scores(predictions, answers.targets(questions)),
-        best_answers(predictions).sum(1) > 1 if answers.kind != "count" else np.zeros(len(questions), bool),
+        best_answers(predictions).sum(1) > 1,
         np.array(scorable.overlapping),
         baselines(answers, seen.train, questions),
     )
@@ -196,6 +187,6 @@ def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> Sc
         members=len(predictor.recipes),
         excluded=scorable.excluded,
         paper=papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None,
-        note=note,
+        note=None if scored == split else "test has no labelled questions here, so this is validation",
     )
     return Scored(result, opened, each, predictor)

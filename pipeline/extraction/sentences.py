@@ -69,7 +69,7 @@ class SentencePlan:
 
     def complete(self, options: Options) -> SentenceVectors:
         if not self._is_complete:
-            rows, missing = self._known.rows(self._hashes), self.missing
+            missing = np.flatnonzero((rows := self._known.rows(self._hashes)) < 0)
             new = self._encode(missing, options) if len(missing) else self._known.vectors[:0]
             vectors = np.empty((len(rows), new.shape[1]), new.dtype)
             vectors[missing] = new

@@ -33,6 +33,13 @@ def window(centre, length, stride, frames=FRAMES):
     return np.clip(centre + (np.arange(length) - length // 2) * stride, 0, frames - 1).tolist()
 
 
+def stored_clip(name, model, video, folder, **options):
+    """The video's middle window, extracted in fp32 with this model's weights."""
+    torch.save(model.state_dict(), weights := folder / "w.pth")
+    options |= {"backbone": name, "weights": weights, "frames": 1, "precision": "fp32"}
+    return open_store(extract("folder", root=video.parent, out=folder / "s", **options).store).clip("a.mp4")
+
+
 def windows(video, clip, length, stride):
     return [np.stack(reference_frames(video, window(centre, length, stride))) for centre in clip.frame_indices]
 
@@ -53,17 +60,7 @@ def test_torchvisions_models(name, head, length, stride, video, tmp_path):
     for layer in model.modules():  # or S3D's output would not depend on its input
         if isinstance(layer, torch.nn.Conv3d) and name == "s3d":
             torch.nn.init.kaiming_normal_(layer.weight)
-    torch.save(model.state_dict(), tmp_path / "w.pth")
-    extract(
-        "folder",
-        root=video.parent,
-        out=tmp_path / "s",
-        backbone=name,
-        weights=tmp_path / "w.pth",
-        frames=1,
-        precision="fp32",
-    )
-    clip = open_store(tmp_path / "s").clip("a.mp4")
+    clip = stored_clip(name, model, video, tmp_path)
     setattr(model, head, torch.nn.Identity())
     transform = torchvision.models.get_model_weights(name).KINETICS400_V1.transforms()
     pixels = transform(torch.from_numpy(windows(video, clip, length, stride)[0]).permute(0, 3, 1, 2))
@@ -91,18 +88,7 @@ def test_crops_are_torchvisions(name):
 @torch.inference_mode()
 def test_a_grid_is_the_last_map_averaged_over_time(name, video, tmp_path):
     model, seen = torchvision.models.get_model(name).eval(), []
-    torch.save(model.state_dict(), tmp_path / "w.pth")
-    extract(
-        "folder",
-        root=video.parent,
-        out=tmp_path / "s",
-        backbone=name,
-        weights=tmp_path / "w.pth",
-        frames=1,
-        grid=7,
-        precision="fp32",
-    )
-    clip, encoder = open_store(tmp_path / "s").clip("a.mp4"), find_encoder(name)
+    clip, encoder = stored_clip(name, model, video, tmp_path, grid=7), find_encoder(name)
     pixels = torch.from_numpy(windows(video, clip, encoder.window, encoder.window_stride)[0]).permute(0, 3, 1, 2)
     (model.norm if name == "mvit_v2_s" else model.avgpool).register_forward_hook(lambda _, x, y: seen.append((x[0], y)))
     model(torchvision.models.get_model_weights(name).KINETICS400_V1.transforms()(pixels)[None])
