@@ -88,6 +88,11 @@ class SequenceLayout:
         owner = self.owner[:, None].expand_as(x)
         return x.new_zeros(len(self), x.shape[1]).scatter_reduce(0, owner, x, "amax")
 
+    def mean(self, x: Tensor) -> Tensor:
+        """[rows, d] -> [sequences, d], zeros for an empty sequence."""
+        sums = x.new_zeros(len(self), x.shape[1]).index_add(0, self.owner, x)
+        return sums / self.send(self.lengths.clamp(min=1))[:, None]
+
     def by_time(self) -> tuple[Tensor, Tensor, Tensor]:
         """A recurrent network's order: rows by step, sequences alive per step, longest first."""
         order = self.lengths.argsort(descending=True, stable=True)

@@ -49,7 +49,8 @@ class Standardize(nn.Module):
         """Give each of several joined streams a scale of its own, so that the largest does not drown the others."""
         self._widths, self.scale = list(widths), torch.ones(sum(widths))
 
-    def fit(self, frames: Tensor) -> None:
+    def fit(self, stories: Sequence[Tensor]) -> None:
+        frames = torch.cat(list(stories))
         # A stream has one scale for all its features, since a scale for each would blow up those that rarely fire.
         self.mean.copy_(frames.float().mean(0))
         variances = frames.float().var(0, correction=0).split(self._widths)

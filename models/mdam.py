@@ -2,7 +2,7 @@
 Answering", ECCV 2018. Equation numbers are the paper's; docs/models.md has our readings.
 
 What does not depend on the question is computed once per story. Our additions are the `blind`
-variant and `frame_width`, which the paper's setting leaves at 0.
+variant, `frame_width` and `match_options`; the paper's recipe uses none of them.
 """
 
 import math
@@ -41,6 +41,7 @@ VARIANTS = {
     "blind": (),
 }
 WINDOWS = (1, 2, 3, 4)
+_OVERLAP_GAIN = 100  # two weights must move far, at a learning rate that suits millions of others
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class MDAMConfig:
     fusion_layers: int = 1  # L_m
     positions: int = 100  # M
     dropout: float = 0.0
+    match_options: bool = False
 
 
 class Convolutions(nn.Module):
@@ -223,6 +225,23 @@ class ResidualFusion(nn.ModuleList):
         return h
 
 
+class OptionMatch(nn.Module):
+    """Our addition to an option's score: how much of it a caption repeats, and how its words go with the captions'."""
+
+    def __init__(self, word_width: int) -> None:
+        super().__init__()
+        self.overlap = nn.Parameter(torch.zeros(2))
+        self.relation = nn.Parameter(torch.zeros(word_width, word_width))
+
+    def forward(self, batch: Batch, words: WordVectors) -> Tensor:
+        assert batch.cues is not None and batch.options is not None
+        cues, options = batch.cues.text, batch.options
+        said = batch.cues.stories.mean(cues.words.mean(words(cues.ids))) @ self.relation
+        offered = batch.choices.pad(options.words.mean(words(options.ids)))
+        related = (offered * said[batch.slots.send(batch.story), None]).sum(2)
+        return related + _OVERLAP_GAIN * (batch.cues.overlaps[:, 1:].amax(2) * self.overlap).sum(2)
+
+
 class MDAM(nn.Module):
     """Scores each option of each question.
 
@@ -251,6 +270,7 @@ class MDAM(nn.Module):
         self.score = nn.Linear(2 * width, 1)
         self.dropout = nn.Dropout(config.dropout)
         self._xavier()
+        self.match = OptionMatch(words.width) if config.match_options and "captions" in self.inputs else None
 
     def _xavier(self) -> None:
         for name, parameter in self.named_parameters():
@@ -272,7 +292,10 @@ class MDAM(nn.Module):
 
         o = self._fuse(question, summaries).index_select(0, batch.choices.owner)
         scores = self.score(torch.cat([o * options, o + options], 1))  # Eq. 14-15
-        return Output(batch.choices.pad(scores[:, 0], -torch.inf), attention)
+        scores = batch.choices.pad(scores[:, 0], -torch.inf)
+        if self.match and batch.cues:
+            scores = scores + self.match(batch, self.sentences.words)
+        return Output(scores, attention)
 
     def _memories(self, batch: Batch) -> dict[str, tuple[Tensor, SequenceLayout, Tensor | None]]:
         """Each branch's input: frames for each story, captions for each question."""
@@ -311,6 +334,10 @@ class MDAMRecipe(Recipe, frozen=True, kw_only=True, tag="mdam"):
     frame_width: Annotated[
         int, msgspec.Meta(ge=0, le=16_384), described("MDAM: project frames to this width; 0 does not.")
     ] = 0
+    match_options: Annotated[bool, described("MDAM: also score how much of an option a caption repeats.")] = False
+
+    def reads(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        return (*inputs, "cues") if self.match_options and "captions" in inputs else inputs
 
     def __post_init__(self) -> None:
         if self.width % 4 or self.width % self.heads:
@@ -348,7 +375,7 @@ SPEC = ModelSpec(
     },
     default={
         **{"epochs": 20, "learning_rate": 0.0001, "hinge_learning_rate": 0.00001, "hinge_share": 0.25},
-        **{"schedule": "cosine", "group_size": 8, "standardize": True, "patience": 5},
+        **{"schedule": "cosine", "group_size": 8, "standardize": True, "patience": 5, "match_options": True},
     },
     variants=VARIANTS,
     answer_kinds=("choice",),

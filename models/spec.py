@@ -62,6 +62,10 @@ class Recipe(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_
         """The name under which its scores are shown."""
         return self.model
 
+    def reads(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        """What the model reads of a story, given the inputs of its variant."""
+        return inputs
+
 
 R = TypeVar("R", bound=Recipe)
 

@@ -4,6 +4,7 @@ A story is encoded once. Each [question, option] then attends to it on its own, 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import torch
@@ -17,8 +18,12 @@ from vqa_pipe.models.spec import Depth, ModelSpec, Recipe, Shapes, described
 
 VARIANTS = {"full": ("frames", "cues"), "frame-only": ("frames",), "caption-only": ("cues",), "blind": ()}
 _WAVES = 16  # the cosines that say where in its story a frame or a cue is
-_MOMENTS, _COMPONENTS = 24, 64  # the probe sees a story at this many times, in this many directions
-_PROBE_GAIN, _PROBE_DROPOUT, _FITTED_FRAMES = 0.3, 0.5, 8192
+_MOMENTS, _COMPONENTS = 24, 128  # the probe sees a story at this many times, in this many directions
+_FITTED_FRAMES = 16384
+_DRIFT = 0.13  # changes that take longer than about this share of a story are left to the attention
+_CLOCK_WAVES, _CLOCK_ROUNDS, _CLOCK_GAIN, _CLOCK_RIDGE = 12, 8, 300, 0.1
+_PROBE_GAIN, _GATE_GAIN = 0.1, 0.3  # the probe learns this much more slowly than the rest
+_SCENE_NOISE, _CHANGE_NOISE, _PROBE_NOISE = 0.09, 0.045, 0.27
 _OVERLAPS = 4  # two for the question's words, and two for the option's
 
 
@@ -37,7 +42,7 @@ class Timeline(NamedTuple):
     tokens: Tensor
     mask: Tensor
     shares: Tensor  # how far through its story each token is, from 0 to 1
-    components: Tensor | None  # of the frames alone
+    changes: Tensor | None  # each frame's difference from its story's mean
 
 
 class Reader(nn.Module):
@@ -58,43 +63,83 @@ class Reader(nn.Module):
         return self.norm(read)
 
 
-class Components(Standardize):
-    """It also finds the directions in which the training frames change most."""
+class Course(Standardize):
+    """How a story's frames change over `_MOMENTS` moments, in the directions in which training frames change most.
+
+    Where videos follow one script at their own pace, the frames tell how far along each is. A linear clock learns that
+    from the training stories, with no labels, and each story is shifted and stretched until it agrees with the clock.
+    A clock that can tell nothing favours no shift over another, and so moves nothing.
+    """
 
     directions: Tensor
+    clock: Tensor
+    warps: Tensor  # [warps, moments]: the shares of a story at which each would take the moments
+    readings: Tensor  # [warps, moments, waves]: what the clock would read at even steps of such a story
+    sharpen: Tensor  # [moments, moments]: it takes slow drift out
 
     def __init__(self, features: int) -> None:
         super().__init__(features)
-        self.register_buffer("directions", torch.eye(features, min(features, _COMPONENTS)))
+        self.width, even = min(features, _COMPONENTS), torch.linspace(0, 1, _MOMENTS)
+        self.register_buffer("directions", torch.eye(features, self.width))
+        self.register_buffer("clock", torch.zeros(self.width, _CLOCK_WAVES))
+        shift, stretch = torch.cartesian_prod(torch.linspace(-0.17, 0.17, 17), torch.linspace(0.8, 1.2, 5)).T[..., None]
+        readings = _waves(((even - 0.5 - shift) / stretch + 0.5).clamp(0, 1))[..., :_CLOCK_WAVES]
+        readings = F.normalize((readings - readings.mean(1, keepdim=True)).flatten(1)).view_as(readings)
+        blur = (-0.5 * ((even - even[:, None]) / _DRIFT).square()).softmax(1)
+        self.register_buffer("warps", (even - 0.5) * stretch + 0.5 + shift, persistent=False)
+        self.register_buffer("readings", readings, persistent=False)
+        self.register_buffer("sharpen", torch.eye(_MOMENTS) - blur, persistent=False)
 
-    def fit(self, frames: Tensor) -> None:
-        super().fit(frames)
-        steps = self(frames[:_FITTED_FRAMES]).diff(dim=0)
-        if len(steps) > (count := self.directions.shape[1]):
-            self.directions.copy_(torch.svd_lowrank(steps, count, 4)[2])
+    def fit(self, stories: Sequence[Tensor]) -> None:
+        super().fit(stories)
+        steps = torch.cat([self(frames).diff(dim=0) for frames in stories])[:_FITTED_FRAMES]
+        if len(steps) <= self.width:
+            return
+        self.directions.copy_(torch.svd_lowrank(steps, self.width, 4)[2])
+        changes = [(each := self(frames) @ self.directions) - each.mean(0) for frames in stories]
+        courses = torch.cat([self._unmoved(each[None], torch.linspace(0, 1, len(each))[None]) for each in changes])
+        rows, readings = courses.flatten(0, 1), self.readings[len(self.warps) // 2].expand(len(courses), -1, -1)
+        ridge = rows.T @ rows + _CLOCK_RIDGE * len(rows) * torch.eye(self.width)
+        for _ in range(_CLOCK_ROUNDS):
+            self.clock.copy_(torch.linalg.solve(ridge, rows.T @ readings.flatten(0, 1)))
+            readings = torch.einsum("sw,wmk->smk", self._likely_warps(courses), self.readings)
+
+    def follow(self, changes: Tensor, shares: Tensor) -> Tensor:
+        """From [stories, slots, features], at shares that are infinite for padding, to [stories, moments, width]."""
+        components = changes @ self.directions
+        moments = self._likely_warps(self._unmoved(components, shares)) @ self.warps
+        return self._at(components, shares, moments.clamp(0, 1))
+
+    def _unmoved(self, components: Tensor, shares: Tensor) -> Tensor:
+        return self._at(components, shares, self.warps[len(self.warps) // 2][None])
+
+    def _at(self, components: Tensor, shares: Tensor, moments: Tensor) -> Tensor:
+        near = (1 - (_MOMENTS - 1) * (shares[:, None] - moments[..., None]).abs()).relu()
+        course = self.sharpen @ (near / near.sum(2, keepdim=True).clamp(min=1)) @ components
+        return course * (course.square().mean((1, 2), keepdim=True) + 1e-6).rsqrt()
+
+    def _likely_warps(self, courses: Tensor) -> Tensor:
+        return (_CLOCK_GAIN * torch.einsum("smk,wmk->sw", courses @ self.clock, self.readings)).softmax(1)
 
 
 class Viewer(nn.Module):
     """Frames to tokens. A story's mean and each frame's difference from it have weights of their own."""
 
-    def __init__(self, features: int, width: int, dropout: float) -> None:
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.standardize, self.dropout = Components(features), nn.Dropout(dropout)
+        self.standardize = Course(features)
         self.scene, self.change = nn.Linear(features, width), nn.Linear(features, width, bias=False)
         self.motion = nn.Conv1d(width, width, 3, padding=1)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The tokens [stories, slots, width], and the differences' main components."""
+        """The tokens [stories, slots, width], and the differences [stories, slots, features]."""
         frames, shown = batch.slots.pad(self.standardize(batch.frames)), batch.slots.mask[:, :, None]
         counts = shown.sum(1, keepdim=True)
         mean = frames.sum(1, keepdim=True) / counts
         change = (frames - mean) * shown
-        tokens = self.change(self.dropout(change))
-        components = change @ self.standardize.directions
-        power = components.square().mean(2, keepdim=True).sum(1, keepdim=True) / counts
-        return self.scene(self.dropout(mean)) + tokens + self.motion(F.gelu(tokens).mT).mT, components * (
-            power + 1e-3
-        ).rsqrt()
+        tokens = self.change(_noisy(change, _CHANGE_NOISE * self.training) * shown)
+        scene = self.scene(_noisy(mean, _SCENE_NOISE * self.training))
+        return scene + tokens + self.motion(F.gelu(tokens).mT).mT, change
 
 
 class Probe(nn.Module):
@@ -108,16 +153,17 @@ class Probe(nn.Module):
         nn.init.zeros_(self.when.weight)
         nn.init.zeros_(self.weigh.weight)
 
-    def forward(self, batch: Batch, timeline: Timeline, question: Tensor, option: Tensor) -> Tensor:
-        assert timeline.components is not None
-        shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
-        moments = torch.linspace(0, 1, _MOMENTS, device=shares.device)
-        near = (1 - (_MOMENTS - 1) * (shares[:, None] - moments[:, None]).abs()).relu()
-        course = ((near / near.sum(2, keepdim=True).clamp(min=1)) @ timeline.components)[batch.slots.send(batch.story)]
-        gates = 2 * (_PROBE_GAIN * self.when(question) @ _waves(moments).T).sigmoid()
-        course = F.dropout(course, _PROBE_DROPOUT, self.training) * gates.mT
+    def forward(self, course: Tensor, question: Tensor, option: Tensor | None) -> Tensor:
+        moments = torch.linspace(0, 1, _MOMENTS, device=course.device)
+        gates = 2 * (_GATE_GAIN * self.when(question) @ _waves(moments).T).sigmoid()
+        course = _noisy(course, _PROBE_NOISE * self.training) * gates.mT
         found = _PROBE_GAIN * self.weigh(course.flatten(1))[:, None]
-        return self.answer(found * option if batch.options else found)
+        return self.answer(found if option is None else found * option)
+
+
+def _noisy(x: Tensor, share: float) -> Tensor:
+    """Noise of this share of a standard row's length in every direction. It hides the faint marks of single clips."""
+    return x + share * math.sqrt(x.shape[-1]) * torch.randn_like(x) if share else x
 
 
 def _waves(shares: Tensor) -> Tensor:
@@ -134,7 +180,7 @@ class Transformer(nn.Module):
         self.read = Reader(words, shapes.sentences, width, recipe.dropout)
         self.ask = nn.Sequential(nn.Linear(3 * width, width), nn.GELU(), nn.LayerNorm(width))
         if self.inputs:
-            self.view = Viewer(shapes.features, width, recipe.dropout) if "frames" in self.inputs else None
+            self.view = Viewer(shapes.features, width) if "frames" in self.inputs else None
             self.probe = Probe(min(shapes.features, _COMPONENTS), width, shapes.classes or 1) if self.view else None
             self.place, self.spoken = nn.Linear(_WAVES, width), nn.Parameter(torch.zeros(width))
             layer = nn.TransformerEncoderLayer(
@@ -161,12 +207,20 @@ class Transformer(nn.Module):
         seen, shortcuts, attention = torch.zeros_like(text), text.new_zeros(()), dict[str, Tensor]()
         if self.inputs:
             seen, shortcuts, attention = self._look(batch, timeline := self._timeline(batch), text)
-            shortcuts = shortcuts + self.probe(batch, timeline, question, option) if self.probe else shortcuts
+            if self.probe:
+                course = self._course(batch, timeline)
+                shortcuts = shortcuts + self.probe(course, question, option if batch.options else None)
         hidden = self.think(torch.cat([text, seen, (text + option) * seen], 2) * self._kept(text))
         scores = (self.answer(hidden) + shortcuts).flatten(1)
         if self.starts_similar:
             scores = scores + self.trust * similarity_scores(batch, self.shapes).scores.nan_to_num(neginf=0)
         return Output(scores.masked_fill(~batch.choices.mask, -torch.inf) if batch.options else scores, attention)
+
+    def _course(self, batch: Batch, timeline: Timeline) -> Tensor:
+        assert self.view is not None and timeline.changes is not None
+        shares = timeline.shares[:, : batch.slots.longest].masked_fill(~batch.slots.mask, torch.inf)
+        with torch.autocast(shares.device.type, enabled=False):
+            return self.view.standardize.follow(timeline.changes, shares)[batch.slots.send(batch.story)]
 
     def _kept(self, text: Tensor) -> Tensor:
         """Dropout with one mask for all of a question's options, so that it is not what tells them apart."""
@@ -176,13 +230,13 @@ class Transformer(nn.Module):
         assert batch.times is not None
         times, mask = batch.slots.pad(batch.times), batch.slots.mask
         first, last = times.masked_fill(~mask, torch.inf).amin(1, keepdim=True), times.amax(1, keepdim=True)
-        tokens, components = self.view(batch) if self.view else (times.new_zeros(*times.shape, len(self.spoken)), None)
+        tokens, changes = self.view(batch) if self.view else (times.new_zeros(*times.shape, len(self.spoken)), None)
         if cues := batch.cues:
             tokens = torch.cat([tokens, cues.stories.pad(self.read(cues.text) + self.spoken)], 1)
             times, mask = torch.cat([times, cues.stories.pad(cues.times)], 1), torch.cat([mask, cues.stories.mask], 1)
         shares = ((times - first) / (last - first).clamp(min=1e-6)).clamp(0, 1)
         tokens = self.encode(tokens + self.place(_waves(shares)), src_key_padding_mask=~mask)
-        return Timeline(tokens, mask, shares, components)
+        return Timeline(tokens, mask, shares, changes)
 
     def _look(self, batch: Batch, timeline: Timeline, text: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """What each [question, option] takes from its story, a score for the words that cues repeat, and maps."""

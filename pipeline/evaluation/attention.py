@@ -80,7 +80,7 @@ def _moments(dataset: QuestionDataset, question: Question, weights: dict[str, np
 def _cues_by_slot(dataset: QuestionDataset, question: Question) -> list[list[str]]:
     """For a model that reads cues at their own times, the text of those that are nearest to each slot."""
     story = dataset.story(*dataset.story_key(question))
-    if story.cues is None or story.times is None:
+    if dataset.captions or story.cues is None or story.times is None:
         return []
     said: list[list[str]] = [[] for _ in story.times]
     for slot, text in zip(nearest(story.times, story.cues.times), story.cues.lines, strict=True):

@@ -27,7 +27,7 @@ from vqa_pipe.pipeline.training.recipe import MODELS, AnyRecipe, inputs_of, read
 from vqa_pipe.pipeline.training.tasks import Task, sentence_encoders
 from vqa_pipe.pipeline.training.vocabulary import Vocabulary
 
-_STANDARDIZE_STORIES = 256
+_STANDARDIZE_STORIES = 512
 
 
 class CheckpointMetadata(Versioned, frozen=True, kw_only=True):
@@ -133,7 +133,7 @@ class Answerer:
             stories = list(dict.fromkeys(map(dataset.story_key, training)))
             sample = [dataset.story(*key).frames for key in stories[:: -(-len(stories) // _STANDARDIZE_STORIES)]]
             for standardizer in answerer._standardizers:
-                standardizer.fit(torch.cat([frames for frames in sample if frames is not None]))
+                standardizer.fit([frames for frames in sample if frames is not None])
         return answerer
 
     @classmethod

@@ -28,6 +28,7 @@ from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, 
 
 log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch
+_ADDED_SETTINGS = ("patience", "spans", "match_options")  # a run of version 0.1.0 goes on without them
 
 
 class Planner:
@@ -103,11 +104,12 @@ class Planner:
     def job(
         self, folder: Path, task: Task, changes: Mapping[str, Any], overwrite: bool, cache_gb: float | None
     ) -> TrainingJob:
-        """Unless they are given, a run keeps the patience and the spans that it began with; 0.1.0 had neither."""
+        """Unless they are given, a run keeps the values of `_ADDED_SETTINGS` that it began with."""
         overrides = {**self.overrides, **changes, "task": task.name, "streams": self.streams}
         with suppress(InputError):  # there is no run yet, or `check` says what is wrong with it
             begun = Run(folder).settings().recipe
-            overrides = overrides if overwrite else {"patience": begun.patience, "spans": begun.spans} | overrides
+            if not overwrite and begun.model == self.model(task).name:
+                overrides = {name: getattr(begun, name) for name in _ADDED_SETTINGS if hasattr(begun, name)} | overrides
         recipe = resolve_recipe(self.store.training, self.model(task).name, self.recipe_name, overrides)
         if (key := (task.name, inputs_of(recipe), recipe.spans)) not in self._fingerprints:
             check_inputs(self.store, recipe, task.labelled("train") + task.labelled("val"))

@@ -34,7 +34,7 @@ def inputs_of(recipe: Recipe) -> tuple[str, ...]:
     variants = MODELS[recipe.model].variants
     if recipe.variant not in variants:
         raise InputError(f"{recipe.model.upper()} has no variant {recipe.variant!r}: choose from {', '.join(variants)}")
-    return variants[recipe.variant]
+    return recipe.reads(variants[recipe.variant])
 
 
 def reads_dialogue(recipe: Recipe) -> bool:

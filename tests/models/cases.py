@@ -89,5 +89,5 @@ def small(name, **settings):
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     if "frames" in model.inputs:
-        model.standardize.fit(torch.rand(5, FEATURES) * 3)
+        model.standardize.fit([torch.rand(5, FEATURES) * 3])
     return model.double(), config
