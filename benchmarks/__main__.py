@@ -8,14 +8,15 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cluster, commands, extraction, hub_models, parts, released, training
+from benchmarks import cluster, commands, extraction, feeding, hub_models, parts, released, training
 from benchmarks.harness import Bench, hardware
-from benchmarks.workloads import MAKERS
 
+_WHOLE_COMMAND = ("gifs", "tgif", "episodes", "films", "clips", "short")
 CASES = {
-    **{name: partial(extraction.whole_command, name=name) for name in MAKERS if name != "films-720p"},
+    **{name: partial(extraction.whole_command, name=name) for name in _WHOLE_COMMAND},
     **{case.__name__: case for case in (parts.backbone, parts.fetching, parts.text, parts.glove, parts.batches)},
-    "feeding": extraction.feeding,
+    "feeding": feeding.feeding,
+    "main-process": feeding.main_process,
     "training": training.case,
     "streams": extraction.streams,
     "released": released.released,

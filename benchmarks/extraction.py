@@ -1,21 +1,15 @@
-"""The whole `extract` command beside the plain loop, start-up included, and its pipeline without the model."""
+"""The whole `extract` command beside the plain loop, start-up included."""
 
 import shutil
 import sys
-import time
-from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks.backbones import cosines
 from benchmarks.harness import COMMAND, Bench, flags, run
-from benchmarks.plain_loop import STEPS, Clips
 from benchmarks.workloads import workload
-from vqa_pipe.pipeline import extract, open_store
-from vqa_pipe.pipeline.core.cores import usable_cores
-from vqa_pipe.pipeline.encoders.families import resnet152
-from vqa_pipe.pipeline.encoders.families.resnet152 import ResNet152
+from vqa_pipe.pipeline import open_store
 from vqa_pipe.pipeline.encoders.resnet import onednn
 
 _OPTIONS = {
@@ -74,30 +68,3 @@ def streams(bench: Bench) -> None:
 
     contenders = {"one after the other": lambda: extract_in(*({"stream": name} for name in tables))}
     bench.race("two streams: films", contenders | {"in one pass": lambda: extract_in({})})
-
-
-class _CentrePixel(torch.nn.Module):
-    def forward(self, x):
-        return x[:, :, 112, 112].repeat(1, 683)[:, :2048]
-
-
-def feeding(bench: Bench) -> None:
-    """Everything but the model, which is what bounds a fast GPU. With none, our side also normalises on the CPU."""
-    root, out, cores = workload(bench, "tgif"), bench.work / "feeding.zarr", usable_cores()
-    outcomes, weights, encoder = [], bench.weights, ResNet152()
-    encoder.network = lambda weights: _CentrePixel()
-
-    def ours() -> None:
-        shutil.rmtree(out, ignore_errors=True)
-        started = time.thread_time()
-        with mock.patch.object(resnet152, "find", lambda name: encoder):
-            result = extract("folder", root=root, out=out, weights=weights, progress=False)
-        outcomes.append((result.waiting_seconds["decoders' processor time"], time.thread_time() - started))
-
-    def loader() -> int:
-        return sum(len(frames) for _, frames in torch.utils.data.DataLoader(Clips(root), None, num_workers=cores))
-
-    frames = STEPS * len(Clips(root))
-    bench.race("feeding a model that costs nothing: tgif", {"DataLoader": loader, "vqa-pipe": ours}, frames, "frames")
-    decoding, steering = frames / np.median(outcomes, 0)
-    print(f"  frames for each second of processor time: a decoder {decoding:,.0f}, the main thread {steering:,.0f}")

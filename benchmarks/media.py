@@ -3,7 +3,6 @@
 import subprocess
 
 import numpy as np
-from imageio_ffmpeg import get_ffmpeg_exe
 from PIL import Image
 
 
@@ -17,6 +16,8 @@ def make_video(path, seconds=2.0, rate=10, size="96x64", seed=0, filters=(), arg
 
 def run_ffmpeg(*args, level="error"):
     """The program comes from the wheel imageio-ffmpeg, so every machine has the same current reference."""
+    from imageio_ffmpeg import get_ffmpeg_exe
+
     command = [get_ffmpeg_exe(), "-nostdin", "-nostats", "-v", level, "-y", *map(str, args)]
     done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")

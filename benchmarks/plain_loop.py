@@ -12,9 +12,9 @@ from pathlib import Path
 
 import av
 import numpy as np
-import pysrt
 import torch
 import torchvision
+from PIL import Image
 
 STEPS = 36
 TRANSFORM = torchvision.models.ResNet152_Weights.IMAGENET1K_V1.transforms()
@@ -25,6 +25,8 @@ def sample(path: Path, is_scene: bool) -> list[torch.Tensor]:
         packets = [(p.pts * p.time_base, p.duration * p.time_base) for p in container.demux(video=0) if p.size]
     times = np.sort([float(time) for time, _ in packets])
     if is_scene or path.with_suffix(".srt").exists():
+        import pysrt
+
         cues = [] if is_scene else pysrt.open(str(path.with_suffix(".srt")))
         midpoints = [(cue.start.ordinal + cue.end.ordinal) / 2000 for cue in cues] or [float(sum(max(packets))) / 2]
         wanted = (np.searchsorted(times, np.array(midpoints) + 1e-6) - 1).tolist()
@@ -37,13 +39,16 @@ def sample(path: Path, is_scene: bool) -> list[torch.Tensor]:
 
 class Clips(torch.utils.data.Dataset):
     def __init__(self, root: Path) -> None:
-        self.paths = sorted(root.glob("Scenes_Dialogues/*/*")) or sorted([*root.glob("*.gif"), *root.glob("*.mp4")])
+        self.paths = sorted(root.glob("Scenes_Dialogues/*/*")) or sorted(set(root.iterdir()) - set(root.glob("*.srt")))
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[str, torch.Tensor]:
         path = self.paths[index]
+        if pictures := sorted(path.glob("*.jpg")):
+            wanted = [pictures[int((step + 0.5) * len(pictures) / STEPS)] for step in range(STEPS)]
+            return path.name, torch.stack([TRANSFORM(Image.open(file).convert("RGB")) for file in wanted])
         files = sorted(path.glob("*.gif"), key=lambda scene: int(scene.stem)) if path.is_dir() else [path]
         return path.name, torch.stack([frame for file in files for frame in sample(file, path.is_dir())])
 

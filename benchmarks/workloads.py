@@ -10,21 +10,20 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import Bench
-from benchmarks.media import run_ffmpeg, write_srt
+from benchmarks.media import write_srt
+from vqa_pipe.pipeline.media.synthetic import write_clip
 
-Cut = list[object]  # the arguments with which ffmpeg makes one clip
+Cut = Callable[[], None]  # it writes one clip
 
 
 def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, size: tuple[int, int]) -> Cut:
-    source = ["-f", "lavfi", "-i", "testsrc2=size=640x360"]
+    source = "testsrc2=size=640x360"
     if bench.footage:
-        source = ["-stream_loop", "-1", "-i", str(draw.choice(bench.footage))]
+        source = f"movie='{draw.choice(bench.footage)}':loop=0,setpts=N/25/TB"
     pan = f"crop=iw*0.8:ih*0.8:iw*0.1*(1+sin(n/{draw.uniform(5, 9):.3f})):ih*0.1*(1+cos(n/{draw.uniform(9, 17):.3f}))"
-    graph = f"trim=start={draw.uniform(0, 2):.2f},setpts=PTS-STARTPTS,fps={rate},{pan}"
+    graph = f"{source},trim=start={draw.uniform(0, 2):.2f},setpts=PTS-STARTPTS,fps={rate},{pan}"
     graph += f",hue=h={draw.uniform(-40, 40):.1f}+n/9,scale={size[0]}:{size[1]},setsar=1"
-    codec = [] if path.suffix == ".gif" else "-pix_fmt yuv420p -c:v libx264 -preset veryfast".split()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return ["-threads", 1, "-filter_threads", 1, *source, "-an", "-vf", graph, "-frames:v", frames, *codec, path]
+    return partial(write_clip, path, graph, frames, rate)
 
 
 def _gifs(bench: Bench, draw: random.Random, root: Path, count: int, shortest: int) -> Iterator[Cut]:
@@ -61,9 +60,11 @@ def _films(bench: Bench, draw: random.Random, root: Path, kinds: int = 2) -> Ite
         )
 
 
-def _clips(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
-    for number in range(bench.count(12)):
-        yield _cut(bench, draw, root / f"{number}.mp4", 72, 24, (1280, 720))
+def _alike(
+    bench: Bench, draw: random.Random, root: Path, name: str, count: int, frames: int, size: tuple[int, int]
+) -> Iterator[Cut]:
+    for number in range(bench.count(count)):
+        yield _cut(bench, draw, root / name.format(number), frames, 12 if name.endswith(".gif") else 24, size)
 
 
 def _short(bench: Bench, draw: random.Random, root: Path) -> Iterator[Cut]:
@@ -76,7 +77,9 @@ MAKERS: dict[str, Callable[[Bench, random.Random, Path], Iterator[Cut]]] = {
     "episodes": _episodes,
     "films": _films,
     "films-720p": partial(_films, kinds=1),
-    "clips": _clips,
+    "wide-gifs": partial(_alike, name="{}.gif", count=48, frames=48, size=(500, 282)),
+    "clips": partial(_alike, name="{}.mp4", count=24, frames=72, size=(1280, 720)),
+    "jpegs": partial(_alike, name="{}/%04d.jpg", count=24, frames=72, size=(1280, 720)),
     "short": _short,
 }
 
@@ -97,8 +100,6 @@ def workload(bench: Bench, name: str) -> Path:
 
     def make(root: Path) -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(
-                pool.map(lambda cut: run_ffmpeg(*cut), MAKERS[name](bench, random.Random(f"{name}{bench.seed}"), root))
-            )
+            list(pool.map(lambda cut: cut(), MAKERS[name](bench, random.Random(f"{name}{bench.seed}"), root)))
 
     return cached(path, make)

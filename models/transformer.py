@@ -68,7 +68,7 @@ class Course(Standardize):
 
     Where videos follow one script at their own pace, the frames tell how far along each is. A linear clock learns that
     from the training stories, with no labels, and each story is shifted and stretched until it agrees with the clock.
-    A clock that can tell nothing favours no shift over another, and so moves nothing.
+    A clock that can tell nothing hardly favours one shift over another, and so moves little.
     """
 
     directions: Tensor

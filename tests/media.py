@@ -73,6 +73,12 @@ def midpoint_indices(times, cues):
 def fetch_one(root, clip, steps, take, decoder="pyav", **options):
     """The slots and values that the product gives for one sampling: `steps` equal steps, or with None, midpoints."""
     sampled, _ = fetch_frames(
-        root, clip, [SamplingRule(steps)], lambda image, _: [take(image)], lambda _, forms: forms[0], decoder, **options
+        root,
+        clip,
+        [SamplingRule(steps)],
+        lambda image, _: [take(image.convert("RGB"))],
+        lambda _, forms: forms[0],
+        decoder,
+        **options,
     )
     return sampled[0]

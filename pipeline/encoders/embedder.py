@@ -35,6 +35,7 @@ class Embedder:
     ) -> None:
         """`cosine` is what a mode with 16 bits must reach, if not the usual."""
         is_resnet, self._input_cost = is_plain_resnet(backbone.network), backbone.input_cost
+        self.is_resnet = is_resnet
         # A transformer's error depends much on the picture, and a job's first frames may be easy ones. So it is also
         # tried on pictures that are always the same, which is then the strict test.
         is_tried = backbone.preprocess is not None and backbone.input_cost == 1 and not is_resnet

@@ -18,6 +18,7 @@ from vqa_pipe.pipeline.evaluation.subjects import score_all
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
 from vqa_pipe.pipeline.training.answers import Metric
 from vqa_pipe.pipeline.training.own_models import OwnModels
+from vqa_pipe.pipeline.training.tasks import videos_of
 
 
 class Difference(TypedDict):
@@ -145,7 +146,7 @@ def _video_groups(store: Store, questions: Sequence[Question]) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
     numbers: dict[str, int] = {}
-    videos = [[numbers.setdefault(store.content(clip) or clip, len(numbers)) for clip in q.clips] for q in questions]
+    videos = [[numbers.setdefault(video, len(numbers)) for video in videos_of(store, q.clips)] for q in questions]
     links = np.array([(own[0], video) for own in videos for video in own]).T
     _, groups = connected_components(coo_array((np.ones(links.shape[1]), links), (len(numbers),) * 2), directed=False)
     return groups[[own[0] for own in videos]]

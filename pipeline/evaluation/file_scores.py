@@ -16,7 +16,7 @@ from vqa_pipe.pipeline.evaluation.scores import PerQuestion, Scored, lost_questi
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.seen import HashedQuestion
-from vqa_pipe.pipeline.training.tasks import SPLITS, Task, load_task
+from vqa_pipe.pipeline.training.tasks import SPLITS, Task, load_task, on_training_videos
 
 _SHOWN_CHARACTERS = 200
 
@@ -80,7 +80,6 @@ def _per_question(
         read = [(count_in if task.kind == "count" else word_in)(reply.text) for reply in replies]
     by_id = {question.id: answer for question, answer in zip(answered, read, strict=True)}
     given = [by_id.get(question.id) for question in questions]
-    trained = {store.content(clip) or clip for question in training if split != "train" for clip in question.clips}
     return PerQuestion(
         answers,
         questions,
@@ -88,7 +87,7 @@ def _per_question(
         given,
         np.array([_score(answers, question, answer) for question, answer in zip(questions, given, strict=True)], float),
         np.zeros(len(questions), bool),
-        np.array([any((store.content(clip) or clip) in trained for clip in question.clips) for question in questions]),
+        np.array(on_training_videos(store, task, split)),
         baselines(answers, list(map(HashedQuestion.of, training)), questions),
     )
 

@@ -48,7 +48,7 @@ class EmbedClips:
                     batcher = batchers[embedders[name]] if name in embedders else NoModel()
                     feed = _StreamFeed(self, self.writers[name], batcher, engine, outcome)
                     streams[name] = stack.enter_context(closing(feed))
-                events = stack.enter_context(engine.decoders()).decode(self._requests(engine.cores))
+                events = stack.enter_context(engine.decoders()).decode(self._requests(engine))
                 for event in outcome.seconds.waiting("waiting for decoders", stack.enter_context(closing(events))):
                     if engine.closed:
                         raise Stopped("the worker was told to stop")
@@ -63,14 +63,20 @@ class EmbedClips:
             outcome.ran_on |= {f"{embedder.lanes.place}, {mode}" for mode in embedder.used}
         return outcome
 
-    def _requests(self, cores: int) -> list[DecodeRequest]:
+    def _requests(self, engine: Engine) -> list[DecodeRequest]:
         """Clips are decoded side by side, and the cores that this leaves over are shared among them."""
-        threads = min(_MOST_DECODER_THREADS, max(1, cores // len(self.todo)))
+        threads = min(_MOST_DECODER_THREADS, max(1, engine.cores // len(self.todo)))
         ways = {
             name: (w.settings.rule, w.settings.preprocess) for name, w in self.writers.items() if w.settings.preprocess
         }
+        # A ResNet hardly notices the quick resize. A transformer can, and fp32 promises more than it could keep.
+        quick = frozenset(
+            name
+            for name, embedder in engine.embedders.items()
+            if embedder.is_resnet and self.writers[name].settings.precision != "fp32"
+        )
         return [
-            DecodeRequest(self.root, clip, {name: ways[name] for name in streams}, self.decoder, threads)
+            DecodeRequest(self.root, clip, {name: ways[name] for name in streams}, self.decoder, threads, quick)
             for clip, streams in self.todo
         ]
 

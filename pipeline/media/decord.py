@@ -43,7 +43,7 @@ class DecordVideo:
                     reader.skip_frames(1)
                     self._heartbeat()
                 pixels, position = reader.next().asnumpy(), index + 1
-                if index in expected and not _alike(pixels, np.asarray(expected[index])):
+                if index in expected and not _alike(pixels, np.asarray(expected[index].convert("RGB"))):
                     raise _refusal("gives other pixels than a player shows")
                 yield index, Image.fromarray(pixels)
         except (decord.DECORDError, StopIteration):

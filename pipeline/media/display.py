@@ -88,7 +88,7 @@ class Display:
         self._frames_seen += 1
 
     def picture(self, frame: av.VideoFrame) -> Image.Image:
-        """Of the frame that was seen last."""
+        """Of the frame that was seen last. It is RGB, or RGBX, which Pillow can leave in FFmpeg's own memory."""
         left, right, top, bottom = self.geometry.crop
         if left + right >= frame.width or top + bottom >= frame.height:
             left = right = top = bottom = 0  # FFmpeg ignores such a crop too
@@ -96,22 +96,19 @@ class Display:
         width = max(1, round(kept[0] * self._aspect))
         if width * frame.height > limits.FRAME_PIXELS:
             raise ClipError(TOO_LARGE)
-        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        layout = "rgba" if has_alpha else "rgb24"
         try:
             if (width, *kept) == (frame.width, frame.width, frame.height):
-                plane = self._converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
+                plane = self._converter.reformat(frame, format="rgba", interpolation="BICUBIC", threads=1).planes[0]
             else:
                 crop = "crop", f"{kept[0]}:{kept[1]}:{left}:{top}"
-                plane = _filtered(frame, crop, ("scale", f"{width}:{kept[1]}"), ("format", layout)).planes[0]
+                plane = _filtered(frame, crop, ("scale", f"{width}:{kept[1]}"), ("format", "rgba")).planes[0]
         except av.FFmpegError:
             if name := _UNSUPPORTED_MATRICES.get(frame.colorspace):
                 raise ClipError(f"FFmpeg cannot convert its colour matrix, {name}: encode it again as BT.709") from None
             raise
-        if has_alpha and not _is_opaque(plane):
-            image = on_black(_image(plane, "RGBA", "RGBA"))
-        else:
-            image = _image(plane, "RGB", "RGBX" if has_alpha else "RGB")
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        is_clear = has_alpha and not _is_opaque(plane)
+        image = on_black(_view(plane, "RGBA")) if is_clear else _view(plane, "RGBX")
         return image if self.turn is None else image.transpose(self.turn)
 
 
@@ -120,8 +117,8 @@ def _is_opaque(rgba: VideoPlane) -> bool:
     return bool(pixels.min() >> 24 == 255)
 
 
-def _image(plane: VideoPlane, mode: str, layout: str) -> Image.Image:
-    return Image.frombytes(mode, (plane.width, plane.height), plane, "raw", layout, plane.line_size)  # type: ignore[arg-type]
+def _view(plane: VideoPlane, mode: str) -> Image.Image:
+    return Image.frombuffer(mode, (plane.width, plane.height), plane, "raw", mode, plane.line_size, 1)  # type: ignore[arg-type]
 
 
 def _filtered(frame: av.VideoFrame, *filters: tuple[str, str]) -> av.VideoFrame:

@@ -26,7 +26,8 @@ Prepared = TypeVar("Prepared")
 class Video(Protocol):
     timeline: Timeline
 
-    def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]: ...
+    def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
+        """Each frame with its index. Its mode is RGB or RGBX."""
 
 
 def open_video(

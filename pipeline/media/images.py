@@ -20,7 +20,7 @@ _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.Decompressio
 def on_black(image: Image.Image) -> Image.Image:
     """RGB, with black showing through whatever is transparent."""
     if not image.has_transparency_data:
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     image = image.convert("RGBA")
     canvas = Image.new("RGB", image.size)
     canvas.paste(image, mask=image)
@@ -60,7 +60,8 @@ class ImageFolder:
     def frames(self, indices: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
         for index in sorted(indices):
             with _opened(f"{self._path}/{self._names[index]}") as image:
-                yield index, on_black(_in_8_bits(ImageOps.exif_transpose(image)))
+                ImageOps.exif_transpose(image, in_place=True)  # which also decodes it
+                yield index, on_black(_in_8_bits(image))
 
 
 class AnimatedWebP:
@@ -86,4 +87,4 @@ class AnimatedWebP:
                 image.seek(index)
                 image.load()
                 if index in indices:
-                    yield index, on_black(image)
+                    yield index, on_black(image.copy())

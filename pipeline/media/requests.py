@@ -8,7 +8,7 @@ from msgspec import Struct
 from PIL import Image
 
 from vqa_pipe.pipeline.core.records import Clip, Decoder, Preprocess, SamplingRule, Slots, VideoStats
-from vqa_pipe.pipeline.media.crop import crop
+from vqa_pipe.pipeline.media.crop import crop, quick_crop
 from vqa_pipe.pipeline.media.sampling import Timeline
 from vqa_pipe.pipeline.media.worker import FileState, Sender, failure, reading
 
@@ -31,6 +31,7 @@ class DecodeRequest:
     streams: dict[str, tuple[SamplingRule, Preprocess]]  # by name: which frames each takes, and how it crops them
     decoder: Decoder
     threads: int = 1
+    quick: frozenset[str] = frozenset()  # the streams whose models allow `quick_crop`
 
     def run(self, sender: Sender) -> dict[str, Decoded | str]:
         """After a fault, each stream is tried alone, since the damaged frame may be one that only some of them take."""
@@ -49,11 +50,12 @@ class DecodeRequest:
     def _decode(self, streams: list[str], sender: Sender, sent: set[tuple[str, bytes]]) -> list[Decoded]:
         from vqa_pipe.pipeline.media.fetch import fetch_frames
 
-        rules, ways = zip(*(self.streams[stream] for stream in streams), strict=True)
+        rules = [self.streams[stream][0] for stream in streams]
+        ways = [(quick_crop if stream in self.quick else crop, self.streams[stream][1]) for stream in streams]
         black: set[bytes] = set()
 
         def prepare(image: Image.Image, numbers: list[int]) -> list[np.ndarray]:
-            crops = {way: np.asarray(crop(image, way)) for way in {ways[number] for number in numbers}}
+            crops = {way: np.asarray(way[0](image, way[1])) for way in {ways[number] for number in numbers}}
             return [crops[ways[number]] for number in numbers]
 
         def take(number: int, crops: list[np.ndarray]) -> bytes:

@@ -27,7 +27,7 @@ def stored_pictures(
         is_changed = stamp(paths) != entry.stamp and content_hash(paths) != entry.content
         for number, path in enumerate(() if is_changed else paths):
             if wanted := {slots.frame_indices[row] for row in rows if slots.file_indices[row] == number}:
-                yield from (((number, index), image) for index, image in open_video(path).frames(wanted))
+                yield from (((number, index), image.convert("RGB")) for index, image in open_video(path).frames(wanted))
     except (OSError, ClipError) as error:
         raise ClipError(f"the video cannot be read ({cause(error)}): give the dataset's folder as --root") from None
     if is_changed:

@@ -23,8 +23,7 @@ from vqa_pipe.pipeline.training.jobs import TrainingJob
 from vqa_pipe.pipeline.training.own_models import OwnModel, identity, is_own, own_class, portable
 from vqa_pipe.pipeline.training.recipe import MODELS, NAMED_MODELS, OWN, inputs_of, model_spec, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run, RunSettings
-from vqa_pipe.pipeline.training.seen import validation_overlap
-from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, task_names
+from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, on_training_videos, task_names
 
 log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch
@@ -69,7 +68,7 @@ class Planner:
         for problem in problems.values():
             log.warning("left out: %s", problem)
         self.tasks = [each for each in tasks if each.name not in problems]
-        self._overlaps = {each.name: validation_overlap(self.store, each) for each in self.tasks}
+        self._overlaps = {each.name: sum(on_training_videos(self.store, each, "val")) for each in self.tasks}
         self._fingerprints: dict[tuple[str, tuple[str, ...], bool], str] = {}
 
     def model(self, task: Task) -> ModelSpec[Any]:

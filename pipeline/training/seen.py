@@ -115,9 +115,3 @@ class Seen(Versioned, frozen=True, kw_only=True):
 
 def _key(question: HashedQuestion, video: Callable[[str], str]) -> tuple[object, ...]:
     return tuple(map(video, question.clips)), question.text, frozenset(question.options)
-
-
-def validation_overlap(store: Store, task: Task) -> int:
-    """How many validation questions are on videos that training has too."""
-    trained = {store.content(clip) or clip for question in task.labelled("train") for clip in question.clips}
-    return sum(any((store.content(clip) or clip) in trained for clip in q.clips) for q in task.labelled("val"))

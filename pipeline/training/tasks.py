@@ -66,16 +66,24 @@ def load_task(store: Store, name: str | None = None) -> Task:
     held_out = all(question.answer is None for question in splits["val"])
     if held_out:
         stories = sorted({q.clips for q in splits["train"] if q.answer is not None}, key=fingerprint)
-        chosen = {_videos(store, clips) for clips in stories[: -(-len(stories) // 10)] if len(stories) > 1}
+        chosen = {videos_of(store, clips) for clips in stories[: -(-len(stories) // 10)] if len(stories) > 1}
         training, splits["train"] = splits["train"], []
         for question in training:  # the copies of a video go with it
-            splits["val" if _videos(store, question.clips) in chosen else "train"].append(question)
+            splits["val" if videos_of(store, question.clips) in chosen else "train"].append(question)
     missing = Counter[str](q.split for q in everything) - Counter[str](q.split for q in present)
     return Task(name, next(iter(kinds), None), splits, missing, held_out)
 
 
-def _videos(store: Store, clips: tuple[str, ...]) -> tuple[str, ...]:
+def videos_of(store: Store, clips: tuple[str, ...]) -> tuple[str, ...]:
+    """Names for the clips that are equal for copies of one video."""
     return tuple(store.content(clip) or clip for clip in clips)
+
+
+def on_training_videos(store: Store, task: Task, split: str) -> list[bool]:
+    """For each labelled question of a later split, whether training has one of its videos too."""
+    training = task.labelled("train") if split != "train" else []
+    trained = {video for question in training for video in videos_of(store, question.clips)}
+    return [not trained.isdisjoint(videos_of(store, question.clips)) for question in task.labelled(split)]
 
 
 def sentence_encoders(store: Store, recipe: Recipe) -> dict[str, SentenceGroup]:

@@ -204,7 +204,7 @@ def test_any_plan_equals_a_full_decode(tmp_path, name):
     for seed in range(15):
         wanted = random.Random(seed).sample(range(len(full)), 1 + seed)
         video = PyAVVideo(str(path), lambda: None, threads=1 + seed % 4)
-        frames = {index: np.array(image) for index, image in video.frames(wanted)}
+        frames = {index: np.array(image.convert("RGB")) for index, image in video.frames(wanted)}
         assert frames.keys() == set(wanted)
         assert all(np.array_equal(frames[index], full[index]) for index in wanted)
 

@@ -21,8 +21,9 @@ from distributed import Client
 
 from tests.processes import assert_gone, listening, start_and_wait_for_a_part, wait_until
 from tests.reference import assert_same_stores, run
+from tests.training.test_own_models import EXAMPLE
 from tests.training.test_runs import command as train_command
-from tests.training.worlds import TINY, world_store
+from tests.training.worlds import SMALL, TINY, world_store
 from vqa_pipe.pipeline import InputError, Stopped, extract, open_store, train, verify
 from vqa_pipe.pipeline.executors.backlog import Backlog
 from vqa_pipe.pipeline.executors.executor import Work
@@ -220,6 +221,14 @@ def test_a_batch_config_retires_workers_early_and_cannot_drop_tls(tmp_path):
         (tmp_path / "c.toml").write_text(base + extra)
         with pytest.raises(InputError, match=message):
             read_batch_config(tmp_path / "c.toml")
+
+
+def test_a_users_own_model_trains_on_the_workers(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(EXAMPLE, "mine.py")
+    store, options = world_store(tmp_path / "s"), SMALL | {"model": "mine.py:Net", "task": "word", "seeds": 2}
+    here, there = train(store, out="here", **options), train(store, out="there", scheduler=cluster.address, **options)
+    assert [run["val_loss"] for run in there["runs"]] == pytest.approx([run["val_loss"] for run in here["runs"]], 1e-4)
 
 
 def test_a_run_has_all_of_its_workers_threads(cluster, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from benchmarks.media import make_video, write_srt
 from tests.media import reference_frames
 from tests.reference import run
 from tests.saved_models import save_clip
-from tests.training.worlds import SMALL, world_store
+from tests.text.test_sentences import MINILM
+from tests.training.worlds import SMALL, TINY, world_store
+from vqa_pipe.models.transformer import Course
 from vqa_pipe.pipeline import (
     InputError,
     QuestionDataset,
@@ -59,6 +62,36 @@ def test_a_score_depends_on_its_own_option_and_story_alone(store):
         )
         alone = type(example)(**vars(example) | {"options": words, "overlaps": example.overlaps[[0, 1 + option]]})
         assert answerer.model(collate([alone])[0]).scores.item() == pytest.approx(scores[option].item(), abs=1e-4)
+
+
+def scripted(shifts, noise=0.1):
+    """Stories of 24 slots in which the same six things happen, each story earlier or later by its shift."""
+    times = torch.linspace(0, 1, 24)[:, None] - torch.linspace(0.25, 0.75, 6) - shifts[:, None, None]
+    return (-((times / 0.06) ** 2)).exp() + noise * torch.randn_like(times)
+
+
+def followed(course, stories):
+    frames = course(stories)
+    return course.follow(frames - frames.mean(1, keepdim=True), torch.linspace(0, 1, 24).expand(len(stories), -1))
+
+
+def test_stories_that_follow_one_script_are_brought_into_step_and_others_stay():
+    torch.manual_seed(0)
+    course, new = Course(6), scripted(torch.tensor([-0.08, 0.08]), noise=0)
+    course.fit(list(scripted(0.05 * torch.randn(300))))
+    in_step = torch.cosine_similarity(*followed(course, new).flatten(1), dim=0)
+    course.fit(list(torch.randn(300, 24, 6)))
+    unscripted = followed(course, new).flatten(1)
+    course.clock.zero_()
+    unmoved = followed(course, new).flatten(1)
+    assert in_step > 0.8 and torch.cosine_similarity(*unmoved, dim=0) < 0.2
+    assert torch.cosine_similarity(unscripted, unmoved).min() > 0.9
+
+
+@pytest.mark.parametrize(("matching", "least", "most"), [(True, 0.95, 1), (False, 0, 0.6)])
+def test_mdam_finds_the_option_that_a_caption_repeats_within_a_few_steps(matching, least, most, store, tmp_path):
+    train(store, out=tmp_path, match_options=matching, **TINY["mdam"] | {"epochs": 4})
+    assert least <= evaluate(tmp_path)["by_type"]["captions"]["score"] <= most
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +183,18 @@ def test_similarity_is_the_mean_cosine_and_the_transformer_starts_from_it(videos
     answerer = Answerer.create(store, task, resolve_recipe({}, "transformer", "default", {"task": task.name}))
     dataset = answerer.dataset(store, task.labelled("test"), hardware := Hardware.choose("cpu"))
     np.testing.assert_allclose(answerer.predictions(dataset, hardware), found, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_ask_encodes_a_new_question_as_the_store_did(videos, tmp_path):
+    options = {"root": videos / "v", "questions": videos / "questions.jsonl", "backbone": videos / "clip", "frames": 4}
+    extract("folder", **options, out=tmp_path / "s", precision="fp32", text_encoder=MINILM)
+    train(tmp_path / "s", model="transformer", out=tmp_path / "run", **SMALL)
+    assert len(Answerer.load(tmp_path / "run/best.safetensors").metadata.sentences) == 2
+    expected = json.loads(Path(predict(tmp_path / "run")["out"]).read_text().splitlines()[0])["probabilities"]
+    offered = ["a door", "the sea", "two cats"]
+    answer = ask(tmp_path / "run", videos / "v/test.mp4", "What is it?", options=offered, weights=videos / "clip")
+    assert answer["probabilities"] == pytest.approx(expected, abs=0.01)
 
 
 def test_similarity_needs_an_image_text_stream(store):
