@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
+from vqa_pipe.pipeline.core.cores import share_cores_politely
 from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause, flag
 from vqa_pipe.pipeline.report import lines, score_lines
 
@@ -42,6 +43,7 @@ def _for_each_run(result: Any, describe: Callable[[Any], Iterable[str]]) -> Iter
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 device_option = click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+cores_option = click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
 split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), default="test", show_default=True)
 scored_split_option = click.option(
     "--split", type=click.Choice(["train", "val", "test"]), help="[default: test, or the last that a file answers]"
@@ -130,6 +132,7 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--out", metavar="RUN", help="[default: a folder in runs/]"),
         click.option("--overwrite", is_flag=True, help="Replace finished runs, and runs with other settings."),
         device_option,
+        cores_option,
         click.option(
             "--cache-gb",
             type=click.FloatRange(0, 1e6),
@@ -162,6 +165,24 @@ def demo(as_json: bool, **options: Any) -> None:
 
 
 @cli.command()
+@click.argument("videos", nargs=-1, metavar="[VIDEO]...")
+@click.option("--device", default="auto", help="cpu, cuda:N or a list with commas.  [default: every one]")
+@cores_option
+@click.option("--weights", metavar="FILE", help="ResNet-152's.  [default: the downloaded ones, or else random ones]")
+@json_option
+def doctor(videos: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Check that this machine's devices work, and measure them and its decoders. It needs no network.
+
+    The decoders are timed on made-up clips, or on the videos that you name. --json makes a bug report.
+
+    Example: vqa-pipe doctor
+    """
+    from vqa_pipe.pipeline.workflows.doctor.checkup import checkup_lines, doctor
+
+    _finish(result := doctor(videos, **options), checkup_lines(result), as_json, result["ok"])
+
+
+@cli.command()
 @click.option("--dataset", metavar="NAME|FILE", help="A dataset's name, or a TOML manifest.")
 @click.option("--root", metavar="DIR", help="The dataset's folder.  [default: data/<dataset>]")
 @click.option("--out", metavar="STORE", help="A folder or a URL.  [default: stores/<dataset>.zarr]")
@@ -179,7 +200,7 @@ def demo(as_json: bool, **options: Any) -> None:
 @click.option("--features-name", metavar="NAME", help="The model that made them, so that imports of one name can mix.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "int8"]), help="[default: auto]")
 @device_option
-@click.option("--cores", type=int, help="Processor cores to use.  [default: all that the job has]")
+@cores_option
 @click.option("--decoder", type=click.Choice(["pyav", "decord"]), default="pyav", show_default=True)
 @word_vectors_option
 @text_encoder_option
@@ -508,6 +529,7 @@ def main() -> None:
     # Libraries and a store's records are many lasting objects, which the collector would search again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    share_cores_politely()
     log = logging.getLogger("vqa_pipe")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cluster, commands, extraction, feeding, hub_models, parts, released, training
+from benchmarks import busy, cluster, commands, extraction, feeding, hub_models, parts, released, training
 from benchmarks.harness import Bench, hardware
 
 _WHOLE_COMMAND = ("gifs", "tgif", "episodes", "films", "clips", "short")
@@ -18,6 +18,7 @@ CASES = {
     "feeding": feeding.feeding,
     "main-process": feeding.main_process,
     "training": training.case,
+    "busy": busy.busy,
     "streams": extraction.streams,
     "released": released.released,
     "commands": commands.commands,

@@ -23,6 +23,7 @@ from vqa_pipe.pipeline.training.tasks import load_task
 
 def best_validation(store, model, settings, literal):
     settings = settings | ({"group_size": 1, "precision": "fp32"} if literal else {})
+    settings |= {"match_options": False} if model == "mdam" else {}  # which the paper does not have
     recipe = resolve_recipe(store.training, model, "default", settings)
     hardware = Hardware.choose("cpu", recipe.precision)
     trainer = Trainer(store, load_task(store, recipe.task), recipe, hardware)

@@ -263,7 +263,7 @@ class Transformer(nn.Module):
         maps = {"frames": weights[:, :, :slots]} if self.view else {}
         if weights.shape[2] > slots:
             apart = (shares[:, slots:, None] - shares.masked_fill(~mask, torch.inf)[:, None, :slots]).abs()
-            maps["captions"] = weights[:, :, slots:] @ F.one_hot(apart.argmin(2), slots).to(weights)
+            maps["captions"] = weights[:, :, slots:] @ torch.eye(slots, device=mask.device)[apart.argmin(2)]
         return maps
 
 

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from vqa_pipe.pipeline.core.cores import share_cores_politely
+
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.core.errors import InputError as InputError
     from vqa_pipe.pipeline.core.errors import Stopped as Stopped
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.training.train import train as train
     from vqa_pipe.pipeline.workflows.ablate import ablate as ablate
     from vqa_pipe.pipeline.workflows.ask import ask as ask
+    from vqa_pipe.pipeline.workflows.doctor.checkup import doctor as doctor
     from vqa_pipe.pipeline.workflows.download import download as download
     from vqa_pipe.pipeline.workflows.info import info as info
 
 _MODULES = {
     "InputError": "core.errors",
     "Stopped": "core.errors",
+    "doctor": "workflows.doctor.checkup",
     "download": "workflows.download",
     "export": "store.export",
     "extract": "extraction.extract",
@@ -55,6 +59,7 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    share_cores_politely()
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 

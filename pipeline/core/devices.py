@@ -52,11 +52,11 @@ def _working_gpu(name: str) -> "torch.device":
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
         if is_out_of_memory(error):
             raise InputError(f"--device {name}: the GPU has no free memory; choose another") from None
-        raise _unusable(name, cause(error)[:120]) from None
+        raise unusable(name, cause(error)[:120]) from None
     return device
 
 
-def _unusable(name: str, reason: str) -> InputError:
+def unusable(name: str, reason: str) -> InputError:
     import torch
 
     return InputError(
@@ -94,7 +94,7 @@ def local_devices(device: str) -> list[str]:
     for name in (name for name in names if name != "cpu"):
         _gpu_index(name)
         if not torch.cuda.is_available():
-            raise _unusable(name, "CUDA does not start")
+            raise unusable(name, "CUDA does not start")
     return names
 
 

@@ -34,8 +34,8 @@ class Embedder:
         self, backbone: Backbone, modes: Sequence[PrecisionMode], lanes: Lanes, cosine: float | None = None
     ) -> None:
         """`cosine` is what a mode with 16 bits must reach, if not the usual."""
-        is_resnet, self._input_cost = is_plain_resnet(backbone.network), backbone.input_cost
-        self.is_resnet = is_resnet
+        self.is_resnet = is_resnet = is_plain_resnet(backbone.network)
+        self._input_cost = backbone.input_cost
         # A transformer's error depends much on the picture, and a job's first frames may be easy ones. So it is also
         # tried on pictures that are always the same, which is then the strict test.
         is_tried = backbone.preprocess is not None and backbone.input_cost == 1 and not is_resnet
@@ -99,6 +99,13 @@ class Embedder:
             self._trial_faults[mode] = mode.accuracy_error(features, exact, STRICT_COSINE)
         return self._trial_faults.get(mode)
 
+    def _slowness(self, mode: PrecisionMode, inputs: Sequence[Any]) -> str | None:
+        rival = mode._replace(cudnn=False)
+        if self._networks.seconds(mode, inputs) >= self._networks.seconds(rival, inputs):
+            return "no gain in speed"
+        self._networks.free(rival)
+        return None
+
     def _attempt(self, mode: PrecisionMode, inputs: Sequence[Any], checked: int) -> np.ndarray | None:
         """The features, of which the first `checked` are compared with fp32. None means that the mode was dropped."""
         if mode == self._reference:
@@ -109,6 +116,8 @@ class Embedder:
             if checked and not fault:
                 exact = self._networks.run(self._reference, inputs[:checked], checked)
                 fault = mode.accuracy_error(features[:checked], exact, self._cosine) or self._trial_fault(mode)
+            if checked and not fault and mode.cudnn:
+                fault = self._slowness(mode, inputs)
         except RuntimeError as error:
             if is_out_of_memory(error):  # the safer modes need even more
                 raise
@@ -119,5 +128,6 @@ class Embedder:
             if mode == self._modes[0]:
                 self._modes.pop(0)
                 self._unchecked = self._frames_to_check()
-                log.warning("%s gave %s; going on in %s", mode, fault, self._modes[0])
+                level = logging.DEBUG if mode.cudnn else logging.WARNING  # it was only a candidate
+                log.log(level, "%s gave %s; going on in %s", mode, fault, self._modes[0])
         return None

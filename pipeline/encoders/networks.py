@@ -3,6 +3,7 @@
 import copy
 import logging
 import threading
+import timeit
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -23,6 +24,7 @@ from vqa_pipe.pipeline.encoders.resnet.folding import is_plain_resnet
 
 log = logging.getLogger(__name__)
 Network = Callable[[Any], Tensor]
+_TIMED_RUNS = 4
 
 
 class Networks:
@@ -53,6 +55,10 @@ class Networks:
                 self.batch_size = min(self.batch_size, size // 2)
                 log.warning("the device ran out of memory; going on with batches of %d", self.batch_size)
         return np.concatenate(done)
+
+    def seconds(self, mode: PrecisionMode, inputs: Sequence[Any]) -> float:
+        """The shortest of a few runs, since the first also chooses kernels and another lane may be in the way."""
+        return min(timeit.repeat(partial(self.run, mode, inputs), number=1, repeat=_TIMED_RUNS))
 
     def get(self, mode: PrecisionMode) -> Network:
         if network := self._built.get(mode):
@@ -87,7 +93,7 @@ class Networks:
         network, lanes = self._source, self._lanes
         if self._preprocess and is_plain_resnet(network) and not mode.plain:
             shape = (self.batch_size, self._preprocess.crop)
-            return FoldedResNet(network, shape, mode.dtype, mode.fp32_blocks, lanes, self._normalised)
+            return FoldedResNet(network, shape, mode, lanes, self._normalised)
         if lanes.on_gpu:
             network = copy.deepcopy(network).to(lanes.device)
             torch.nn.utils.convert_conv2d_weight_memory_format(network, torch.channels_last)

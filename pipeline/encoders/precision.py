@@ -19,21 +19,27 @@ CHECK_COSINE, STRICT_COSINE, CHECK_INT8_COSINE = 0.9997, 0.9999, 0.992
 _NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
 
+@np.errstate(invalid="ignore")
+def row_cosines(features: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    features, exact = features.astype(float), exact.astype(float)
+    norms = np.linalg.norm(features, axis=1) * np.linalg.norm(exact, axis=1)
+    return np.where((features == exact).all(1), 1, (features * exact).sum(1) / np.maximum(norms, 1e-30))
+
+
 class PrecisionMode(NamedTuple):
     dtype: torch.dtype
     fp32_blocks: int = 0  # most of the error arises in a ResNet's first blocks
     plain: bool = False  # the network as its authors wrote it, with nothing folded or fused
+    cudnn: bool = False  # with cuDNN's fused operators, which must also prove faster
 
     def __str__(self) -> str:
         blocks = "1 block" if self.fp32_blocks == 1 else f"{self.fp32_blocks} blocks"
-        return "plain " * self.plain + _NAMES[self.dtype] + (f" after {blocks} in fp32" if self.fp32_blocks else "")
+        name = "plain " * self.plain + "fused " * self.cudnn + _NAMES[self.dtype]
+        return name + (f" after {blocks} in fp32" if self.fp32_blocks else "")
 
-    @np.errstate(invalid="ignore")
     def accuracy_error(self, features: np.ndarray, exact: np.ndarray, least: float) -> str | None:
         """How far its features are from those of fp32 for the same frames, if that is too far."""
-        features, exact = features.astype(float), exact.astype(float)
-        norms = np.linalg.norm(features, axis=1) * np.linalg.norm(exact, axis=1)
-        cosines = np.where((features == exact).all(1), 1, (features * exact).sum(1) / np.maximum(norms, 1e-30))
+        cosines = row_cosines(features, exact)
         found = cosines.min()
         if self.dtype == torch.int8:
             found, least = cosines.mean(), CHECK_INT8_COSINE
@@ -54,7 +60,7 @@ def fallback_modes(backbone: Backbone, device: torch.device, precision: Precisio
     elif precision == "int8":
         log.warning("int8 is for plain ResNets on x86 processors; going on as with --precision auto")
     if device.type == "cuda":
-        steps.append(PrecisionMode(torch.float16))
+        steps += [PrecisionMode(torch.float16, cudnn=True)] * is_resnet + [PrecisionMode(torch.float16)]
     elif onednn.has_bf16():
         steps += [PrecisionMode(torch.bfloat16, depth) for depth in ((4, 11) if is_resnet else (0,))]
     return [*steps, FP32]

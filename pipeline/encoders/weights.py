@@ -30,11 +30,17 @@ def _sha256(path: Path, *version: object) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def cached_torchvision_file(url: str) -> Path:
+    import torch.hub
+
+    return Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+
+
 def torchvision_weights(url: str) -> Path:
     """The file in torch's cache, downloaded if need be. The address ends in the start of its hash."""
     import torch.hub
 
-    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    path = cached_torchvision_file(url)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
@@ -67,3 +73,20 @@ def load_weights(
         detail = str(error).splitlines()[1].strip()[:100]
         raise InputError(f"{complaint} ({detail}...): check --weights and --backbone") from None
     return network
+
+
+def seeded(network: "nn.Module", seed: int = 0) -> "nn.Module":
+    """Random weights and batch-norm statistics under which no block is silent and nothing overflows."""
+    import torch
+
+    torch.manual_seed(seed)
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight)
+        elif isinstance(module, torch.nn.BatchNorm2d):
+            assert module.running_mean is not None and module.running_var is not None
+            module.weight.data.uniform_(0.8, 1.2).mul_(0.1 if name.endswith("bn3") else 1)
+            module.bias.data.normal_(0, 0.05)
+            module.running_mean.normal_(0, 0.05)
+            module.running_var.uniform_(0.8, 1.2)
+    return network.eval()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vqa_pipe.pipeline.core.cores import check_cores
 from vqa_pipe.pipeline.core.devices import local_devices
 from vqa_pipe.pipeline.core.errors import InputError, cause
 from vqa_pipe.pipeline.executors.executor import Executor, LocalExecutor
@@ -33,6 +34,7 @@ class Place:
     def __post_init__(self) -> None:
         if sum(map(bool, (self.scheduler, self.scheduler_file, self.cluster, self.client))) > 1:
             raise InputError("give only one of --scheduler, --scheduler-file, --cluster and a client")
+        check_cores(self.cores)
 
     @property
     def is_named(self) -> bool:

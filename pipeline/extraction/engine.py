@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -117,13 +117,13 @@ class Engine:
 def made_with(embedder: "Embedder | None") -> dict[str, str]:
     """What a part records of how its rows were computed."""
     if embedder is None:
-        return _versions()
-    return {"device": embedder.lanes.device_name, "arithmetic": "; ".join(sorted(embedder.used))} | _versions()
+        return library_versions()
+    return {"device": embedder.lanes.device_name, "arithmetic": "; ".join(sorted(embedder.used))} | library_versions()
 
 
 @cache
-def _versions() -> dict[str, str]:
-    return {name: version(name) for name in _RECORDED_VERSIONS}
+def library_versions() -> dict[str, str]:
+    return {name: found.version for name in _RECORDED_VERSIONS for found in list(distributions(name=name))[:1]}
 
 
 def _load_models(setup: EngineSetup, cores: int) -> dict[str, "Embedder"]:

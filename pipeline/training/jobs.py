@@ -10,6 +10,7 @@ import torch
 
 from vqa_pipe.models.spec import Recipe
 from vqa_pipe.pipeline.core.context import task_context
+from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.core.errors import Stopped
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answers import Metric
@@ -63,6 +64,7 @@ class TrainingJob:
     settings: RunSettings
     overlap: int
     device: str = "auto"
+    cores: int | None = None
     cache_gb: float | None = None
     overwrite: bool = False
     own_model: OwnModel | None = None
@@ -99,9 +101,10 @@ class TrainingJob:
             raise Stopped(f"{store.url} changed while runs were waiting to start: run the command again")
         hardware = Hardware.choose(self.device, recipe.precision, self.cache_gb)
         with ExitStack() as stack:
-            if cores := task_context().cores:  # Dask starts its workers with one thread for torch
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(cores)
+            # Dask starts its workers with one thread for torch, and torch itself ignores a container's quota.
+            cores = self.cores or task_context().cores or min(torch.get_num_threads(), usable_cores())
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(cores)
             stack.enter_context(run.claimed(self.settings, Seen.of(store, task), self.overwrite, self.wait_seconds))
             stack.enter_context(hardware.running("lower --cache-gb, --batch-size or --story-length"))
             _announce(self.folder, task, recipe, hardware)

@@ -15,15 +15,14 @@ import torch
 from msgspec import field
 from torch import Tensor
 
-from vqa_pipe.models.batch import Batch
 from vqa_pipe.models.spec import Phase, Recipe
 from vqa_pipe.pipeline.core.errors import InputError, Stopped
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.answerer import Answerer, CheckpointMetadata
-from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import load, shuffled_batches
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, reading, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.learner import Learner
 from vqa_pipe.pipeline.training.runs import Epoch, Run, is_complete
 from vqa_pipe.pipeline.training.tasks import Task
 
@@ -46,25 +45,18 @@ def rate_factor(schedule: str, done: float) -> float:
     return 1.0 if schedule == "constant" else min(done / _WARM_UP, (1 + math.cos(math.pi * done)) / 2)
 
 
-class Trainer:
+class Trainer(Learner):
     def __init__(
         self, store: Store, task: Task, recipe: Recipe, hardware: Hardware, network: type | None = None
     ) -> None:
-        self.recipe, self.hardware = recipe, hardware
         self.answerer = Answerer.create(store, task, recipe, network)
-        self.model, self.answers = self.answerer.model.to(hardware.device), self.answerer.answers
+        super().__init__(self.answerer.model, recipe, hardware)
+        self.answers = self.answerer.answers
         self.training = task.labelled("train")
         self.dataset = self.answerer.dataset(store, self.training + task.labelled("val"), hardware)
         self.targets = self.answers.targets(self.dataset.questions)
         self.phases = self.answerer.spec.phases(recipe, self.answers.kind)
-        self.optimizer, self.scaler = self._new_optimizer(), hardware.scaler()
         self.history: list[Epoch] = []
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        groups = [{"params": list(self.model.parameters())}]  # a model that learns nothing has none
-        if self.recipe.optimizer == "adam":
-            return torch.optim.Adam(groups, fused=True)
-        return torch.optim.Adamax(groups, foreach=True)  # torch has no fused Adamax
 
     def fit(self, run: Run) -> None:
         """Train to the end, from where the run stands."""
@@ -136,7 +128,7 @@ class Trainer:
             waited += time.perf_counter() - idle_since
             done = (epoch - phase.epochs.start + (step - 0.5) / len(batches)) / len(phase.epochs)
             self.optimizer.param_groups[0]["lr"] = phase.learning_rate * rate_factor(self.recipe.schedule, done)
-            total += self.step(batch, indices, phase.loss) * len(indices)
+            total += self.step(batch, self.targets[indices], phase.loss) * len(indices)
             if step % _CHECK_STEPS == 0 or step == len(batches):
                 self._check_finite(float(total), epoch)
             idle_since = time.perf_counter()
@@ -144,19 +136,6 @@ class Trainer:
                 reported = idle_since
                 log.info("  epoch %d: step %d of %d", epoch, step, len(batches))
         return float(total) / len(self.training), waited
-
-    def step(self, batch: Batch, indices: list[int], loss_name: str) -> Tensor:
-        with self.hardware.autocast():
-            scores = self.model(batch).scores
-        loss = LOSSES[loss_name](scores.float(), batch.choices.send(torch.from_numpy(self.targets[indices])))
-        self.scaler.scale(loss).backward()
-        if self.recipe.clip:
-            self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip, foreach=True)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return loss.detach()
 
     def _check_finite(self, value: float, epoch: int) -> None:
         if not math.isfinite(value):

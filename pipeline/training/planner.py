@@ -151,7 +151,7 @@ class Planner:
         is_here = place.is_here and not pool
 
         def task(numbers: list[int]) -> Callable[[Store | None], Result]:
-            job = replace(jobs[numbers[0]], device=place.task_device)
+            job = replace(jobs[numbers[0]], device=place.task_device, cores=place.task_cores)
             return partial(
                 call, job if is_here else replace(job, folder=job.folder.absolute(), wait_seconds=_HANDOVER_SECONDS)
             )

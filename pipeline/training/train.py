@@ -31,6 +31,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     device: str = "auto",
+    cores: int | None = None,
     cache_gb: float | None = None,
     scheduler: str | None = None,
     scheduler_file: str | None = None,
@@ -54,6 +55,7 @@ def train(
         out: The run's folder; by default one in `runs/`.
         overwrite: Replace finished runs, and runs with other settings.
         device: `auto`, `cpu`, `cuda`, `cuda:N`, or a list with commas.
+        cores: By default, all that the job has.
         cache_gb: How much of the features to keep on the device.
         scheduler: The address of a running Dask cluster, whose workers each take one run at a time.
         scheduler_file: The file that a Dask scheduler wrote.
@@ -74,5 +76,7 @@ def train(
         for number in range(seed, seed + (seeds or 1)):
             own = folder / f"seed-{number}" if seeds else folder
             jobs.append(planner.job(own, each, {"variant": variant, "seed": number}, overwrite, cache_gb))
-    runs = planner.run(jobs, TrainingJob.__call__, device, Place(scheduler, scheduler_file, cluster, client), executor)
+    runs = planner.run(
+        jobs, TrainingJob.__call__, device, Place(scheduler, scheduler_file, cluster, client, cores=cores), executor
+    )
     return {"runs": [{**run, "run": str(job.folder)} for run, job in zip(runs, jobs, strict=True)]}

@@ -54,6 +54,7 @@ def ablate(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     device: str = "auto",
+    cores: int | None = None,
     cache_gb: float | None = None,
     scheduler: str | None = None,
     scheduler_file: str | None = None,
@@ -80,7 +81,9 @@ def ablate(
                 out or planner.default_folder(each, "ablation"), folder_name(each.name), name, f"seed-{number}"
             )
             jobs.append(planner.job(folder, each, {**changes, "seed": number}, overwrite, cache_gb))
-    results = planner.run(jobs, _train_and_score, device, Place(scheduler, scheduler_file, cluster, client), executor)
+    results = planner.run(
+        jobs, _train_and_score, device, Place(scheduler, scheduler_file, cluster, client, cores=cores), executor
+    )
     return {"rows": [_row(name, results[index :: len(rows)]) for index, (_, name, _) in enumerate(rows)]}
 
 

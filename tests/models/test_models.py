@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.careful import CarefulMDAM, CarefulSTA
 from benchmarks.literal import LiteralMDAM, LiteralSTA, pad
-from tests.models.cases import batch_of, random_questions, small
+from tests.models.cases import batch_of, random_questions, random_story, small
 from vqa_pipe.models import mdam, sta
 from vqa_pipe.models.layers import PackedLSTM, WordVectors
 
@@ -116,6 +117,15 @@ def test_the_papers_mdam_has_92_million_parameters():
     with torch.device("meta"):
         model = mdam.MDAM(mdam.MDAMConfig(), WordVectors(0, torch.empty(0, 300)))
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(92e6, rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "careful"), [("mdam", CarefulMDAM), ("sta", CarefulSTA)])
+def test_the_careful_baselines_compute_the_same_scores(name, careful):
+    model, config = small(name)
+    questions, story = random_questions(3), random_story(8, 3)
+    matches = torch.ones(sum(len(ids) for ids, _ in story.captions), 2, dtype=torch.uint8)
+    batch = batch_of([replace(question, story=story, matches=matches) for question in questions])
+    assert_close(careful(model, config)(pad(batch)), model(batch).scores)
 
 
 def test_the_gpus_lstm_path_agrees_with_the_cpus(monkeypatch):

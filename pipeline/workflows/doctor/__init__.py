@@ -1,0 +1,1 @@
+"""`doctor`: checking and measuring the user's own machine."""
