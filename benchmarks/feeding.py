@@ -19,16 +19,19 @@ from vqa_pipe.pipeline import extract
 from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.core.records import Slots, VideoStats
 from vqa_pipe.pipeline.encoders import lanes, networks
-from vqa_pipe.pipeline.extraction import embedding
+from vqa_pipe.pipeline.encoders.encoder import load_backbone
+from vqa_pipe.pipeline.extraction import embedding, engine
 from vqa_pipe.pipeline.media.requests import Decoded, DecodeRequest
 from vqa_pipe.pipeline.media.worker import FileState
 
 
 @contextmanager
-def _free_model() -> Iterator[None]:
+def _free_model(bench: Bench) -> Iterator[None]:
     """Batches are stacked as for a GPU, at its batch size. What the GPU would do, normalising included, is left out."""
     rows = torch.rand(lanes._GPU_BATCH, 2048)
+    backbone = load_backbone("resnet152", bench.weights)
     with (
+        mock.patch.object(engine, "load_backbone", lambda *_: backbone),
         mock.patch.object(lanes, "_CPU_BATCH", lanes._GPU_BATCH),
         mock.patch.object(networks.Networks, "_normalised", lambda self, pixels: pixels),
         mock.patch.object(networks.Networks, "_build", lambda self, mode: lambda pixels: rows),
@@ -41,14 +44,13 @@ def _processor_seconds() -> float:
     return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def _extract(bench: Bench, root, weights) -> None:
+def _extract(bench: Bench, root) -> None:
     shutil.rmtree(out := bench.work / "feeding.zarr", ignore_errors=True)
-    assert extract("folder", root=root, out=out, weights=weights, device="cpu", progress=False).ok
+    assert extract("folder", root=root, out=out, weights=bench.weights, device="cpu", progress=False).ok
 
 
 def feeding(bench: Bench) -> None:
     """The processor time of all processes, with the starting of the decoders or of the DataLoader's workers."""
-    weights = bench.weights
 
     def timed(work) -> float:
         started = _processor_seconds()
@@ -59,13 +61,13 @@ def feeding(bench: Bench) -> None:
         for _ in torch.utils.data.DataLoader(Clips(root), None, num_workers=usable_cores()):
             pass
 
-    with _free_model():
-        _extract(bench, workload(bench, "short"), weights)  # which imports what is needed
+    with _free_model(bench):
+        _extract(bench, workload(bench, "short"))  # which imports what is needed
         for name in ("wide-gifs", "clips", "jpegs"):
             root = workload(bench, name)
             contenders = {
                 "DataLoader": lambda root=root: timed(lambda: load(root)),
-                "vqa-pipe": lambda root=root: timed(lambda: _extract(bench, root, weights)),
+                "vqa-pipe": lambda root=root: timed(lambda: _extract(bench, root)),
             }
             bench.race(f"processor time, all but the model: {name}", contenders, STEPS * len(Clips(root)), "frames")
 
@@ -84,19 +86,21 @@ class FreeRequest(DecodeRequest):
 
 
 def main_process(bench: Bench) -> None:
-    """The processor time of all the main process's threads, from scanning the folder to the finished store."""
-    clips, weights = bench.count(3000), bench.weights
+    """Processor time, from scanning the folder to the finished store. Copying and writing are in other threads."""
+    clips = bench.count(3000)
     root = cached(
         bench.work / f"unread-gifs-{clips}", lambda to: [(to / f"{n}.gif").write_text(str(n)) for n in range(clips)]
     )
 
-    def ours() -> float:
-        started = time.process_time()
-        _extract(bench, root, weights)
-        return time.process_time() - started
+    def ours(clock) -> float:
+        started = clock()
+        _extract(bench, root)
+        return clock() - started
 
+    contenders = {"all its threads": lambda: ours(time.process_time), "its main thread": lambda: ours(time.thread_time)}
     decoders_find_us = mock.patch.dict(
         os.environ, PYTHONPATH=os.pathsep.join([os.getcwd(), os.getenv("PYTHONPATH", "")])
     )
-    with _free_model(), mock.patch.object(embedding, "DecodeRequest", FreeRequest), decoders_find_us:
-        bench.race("the main process, with free decoders and a free model", {"vqa-pipe": ours}, STEPS * clips, "frames")
+    with _free_model(bench), mock.patch.object(embedding, "DecodeRequest", FreeRequest), decoders_find_us:
+        _extract(bench, root)  # which imports what is needed
+        bench.race("the main process, with free decoders and a free model", contenders, STEPS * clips, "frames")

@@ -75,7 +75,7 @@ def gradients(loss):
         gradient = gradient.sum_to_size(node._input_metadata[number].shape).to(node._input_metadata[number].dtype)
         given[node][number] = gradient if given[node][number] is None else given[node][number] + gradient
 
-    with torch.no_grad():
+    with torch.no_grad(), loss.fake_mode if loss.is_cuda else nullcontext():
         hand(loss.grad_fn, 0, torch.ones_like(loss))
         while waiting:
             node = heapq.heappop(waiting)[2]

@@ -26,13 +26,14 @@ class PendingFeatures(NamedTuple):
     batch: _Batch
     position: int
 
-    def is_ready(self) -> bool:
-        future = self.batch.future
-        return future is not None and future.done() and not future.cancelled() and future.exception() is None
-
     def features(self) -> np.ndarray:
         assert self.batch.future is not None, "flush first"
         return self.batch.future.result()[self.position]
+
+
+def are_ready(rows: list[PendingFeatures]) -> bool:
+    futures = {row.batch.future for row in rows}
+    return all(each and each.done() and not each.cancelled() and each.exception() is None for each in futures)
 
 
 class NoModel:
@@ -52,9 +53,9 @@ class NoModel:
 
 
 class Batcher:
-    def __init__(self, embedder: "Embedder", row_values: int) -> None:
+    def __init__(self, embedder: "Embedder", row_values: int, dtype: str) -> None:
         self._most_remembered = min(_REMEMBERED_PICTURES, _REMEMBERED_VALUES // row_values)
-        self._embedder, self._open = embedder, _Batch()
+        self._embedder, self._dtype, self._open = embedder, dtype, _Batch()
         self._recent: OrderedDict[bytes, PendingFeatures] = OrderedDict()
         self._running: deque[Future[np.ndarray]] = deque()
         self.computed = 0
@@ -78,7 +79,7 @@ class Batcher:
         batch, self._open = self._open, _Batch()
         if batch.crops:
             self.computed += len(batch.crops)
-            batch.future, batch.crops = self._embedder.submit(batch.crops), []
+            batch.future, batch.crops = self._embedder.submit(batch.crops, self._dtype), []
             self._running.append(batch.future)
         self._wait(2 * self._embedder.lanes.count)
 

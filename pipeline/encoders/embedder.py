@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+import torch
 
 from vqa_pipe.pipeline.core.devices import is_out_of_memory
 from vqa_pipe.pipeline.core.errors import cause
@@ -53,9 +54,9 @@ class Embedder:
     def batch_size(self) -> int:
         return self._networks.batch_size
 
-    def submit(self, inputs: Sequence[Any]) -> Future[np.ndarray]:
-        """`embed`, on a lane that is free."""
-        return self.lanes.submit(self.embed, inputs)
+    def submit(self, inputs: Sequence[Any], dtype: str = "float32") -> Future[np.ndarray]:
+        """`embed`, on a lane that is free. torch converts to float16 many times faster than NumPy."""
+        return self.lanes.submit(lambda: torch.from_numpy(self.embed(inputs)).to(getattr(torch, dtype)).numpy())
 
     def _frames_to_check(self) -> int:
         mode = self._modes[0]

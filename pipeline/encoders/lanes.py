@@ -84,7 +84,10 @@ class Lanes:
         buffers, shape = self._own.__dict__.setdefault("buffers", {}), crops[0].shape
         if len(buffers.get(shape, ())) < size:
             buffers[shape] = torch.zeros((size, *shape), dtype=torch.uint8, pin_memory=self.on_gpu)
-        np.stack(crops, out=buffers[shape].numpy()[: len(crops)])
+        # NumPy would give up Python's lock, and wait to get it back, once for each crop.
+        torch.stack(
+            [torch.from_numpy(np.require(crop, None, "CW")) for crop in crops], out=buffers[shape][: len(crops)]
+        )
         return buffers[shape][:size].to(self.device, non_blocking=True)
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.errors import Stopped, cause
 from vqa_pipe.pipeline.core.records import Clip, Decoder
-from vqa_pipe.pipeline.encoders.batcher import Batcher, NoModel, PendingFeatures
+from vqa_pipe.pipeline.encoders.batcher import Batcher, NoModel, PendingFeatures, are_ready
 from vqa_pipe.pipeline.extraction.engine import Engine, made_with
 from vqa_pipe.pipeline.extraction.parts import Outcome, PartBuffer, Stored
 from vqa_pipe.pipeline.extraction.sources import video_plan_fingerprint
@@ -40,7 +40,8 @@ class EmbedClips:
     def __call__(self, engine: Engine) -> Outcome:
         outcome, todo = Outcome(), {each.clip.id: each for each in self.todo}
         embedders = engine.embedders
-        batchers = {each: Batcher(each, self.writers[name].settings.row_values) for name, each in embedders.items()}
+        settings = {each: self.writers[name].settings for name, each in embedders.items()}
+        batchers = {each: Batcher(each, own.row_values, own.dtype) for each, own in settings.items()}
         try:
             with ExitStack() as stack:
                 streams = {}
@@ -134,10 +135,9 @@ class _StreamFeed:
             self._collect()
 
     def _collect(self) -> None:
-        while self._waiting and all(row.is_ready() for row in reversed(self._waiting[0][2])):
+        while self._waiting and are_ready(self._waiting[0][2]):
             (clip, stored), decoded, rows = self._waiting.popleft()
-            with np.errstate(over="ignore"):
-                features = np.stack([row.features() for row in rows], dtype=self._settings.dtype)
+            features = np.array([row.features() for row in rows], self._settings.dtype)
             if np.isfinite(features).all():
                 plan = video_plan_fingerprint(clip, self._settings.sampling)
                 self._parts.add(clip, NewRows.of(features, decoded.slots, plan, *decoded.files, decoded.stats))

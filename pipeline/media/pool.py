@@ -21,6 +21,11 @@ from vqa_pipe.pipeline.media.worker import Finished, Request
 
 STALL_SECONDS = 60.0  # without any progress; a video may take as long as it needs
 _START = "import sys; from vqa_pipe.pipeline.media.worker import main; main(*map(int, sys.argv[1:]))"
+_ENVIRONMENT = {
+    **{"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+    # glibc would hand each frame's memory back to the system, and fresh pages cost more than converting the frame.
+    **{"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)},
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the command, which then ends its decoders
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
         self.connection = Connection(ours.detach())
 
@@ -66,11 +71,10 @@ class _Process:
                 if isinstance(message, Finished):
                     yield message
                     return
-                labelled, start = [], 0
-                for label, shape, dtype in message:
-                    labelled.append((label, array := np.ndarray(shape, dtype, self._memory, start).copy()))
-                    start += array.nbytes
+                used_bytes, held = message
+                copied = np.frombuffer(self._memory, np.uint8, used_bytes).copy()
                 self.connection.send(None)
+                labelled = [(label, np.ndarray(shape, dtype, copied, start)) for label, shape, dtype, start in held]
                 if labelled:
                     yield Arrays(request.clip.id, labelled)
             self.kill()

@@ -12,7 +12,7 @@ from PIL import Image
 
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import ClipError, cause
-from vqa_pipe.pipeline.media.container import DECODER_OPTIONS, open_container, video_streams
+from vqa_pipe.pipeline.media.container import DECODER_OPTIONS, format_name, open_container, video_streams
 from vqa_pipe.pipeline.media.damage import check_whole
 from vqa_pipe.pipeline.media.display import TOO_LARGE, Display, Geometry
 from vqa_pipe.pipeline.media.packets import Packets
@@ -49,7 +49,7 @@ class PyAVVideo:
         check_whole(self.path, container, stream, self._heartbeat)
         self.stream_index, self.geometry = index, Geometry.of(container, stream)
         self.packets = Packets.read(container, stream, self._heartbeat)
-        self._skipping = self.packets.skippable
+        self._skipping, self._header_suffices = self.packets.skippable, format_name(container) in ("mov", "matroska")
         self.timeline = self.packets.forecast()
         return len(self.timeline) > 0
 
@@ -72,7 +72,7 @@ class PyAVVideo:
     def _decode_needed(self, wanted: dict[int, int], promised: set[int]) -> Iterator[tuple[int, Image.Image]]:
         """`wanted` gives each frame's index by its time. `promised` has the times of all the frames."""
         needed, display = self.packets.needed(wanted), Display(self.geometry)
-        with open_container(self.path) as container:
+        with open_container(self.path, header_only=self._header_suffices) as container:
             stream = self._decoding(container)
             codec = stream.codec_context
             # H.264 marks the frames that no other refers to. HEVC's mark holds only within a temporal layer.

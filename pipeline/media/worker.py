@@ -55,7 +55,7 @@ class Sender:
 
     def __init__(self, connection: Connection, memory: mmap.mmap) -> None:
         self._connection, self._memory = connection, memory
-        self._held: list[tuple[Any, tuple[int, ...], str]] = []  # each array's label, shape and type
+        self._held: list[tuple[Any, tuple[int, ...], str, int]] = []  # each array's label, shape, type and start
         self._used_bytes = 0
         self._sent_at, self._lock = time.monotonic(), threading.RLock()  # any decoding thread may send a heartbeat
 
@@ -64,8 +64,8 @@ class Sender:
             if self._used_bytes + array.nbytes > len(self._memory):
                 self.flush()
             self._memory[self._used_bytes : self._used_bytes + array.nbytes] = array.data.cast("B")
+            self._held.append((label, array.shape, array.dtype.str, self._used_bytes))
             self._used_bytes += array.nbytes
-            self._held.append((label, array.shape, array.dtype.str))
 
     def heartbeat(self) -> None:
         if time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
@@ -73,7 +73,7 @@ class Sender:
 
     def flush(self) -> None:
         with self._lock:
-            self._connection.send(self._held)
+            self._connection.send((self._used_bytes, self._held))
             self._connection.recv()
             self._held, self._used_bytes, self._sent_at = [], 0, time.monotonic()
 
