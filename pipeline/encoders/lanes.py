@@ -86,7 +86,7 @@ class Lanes:
             buffers[shape] = torch.zeros((size, *shape), dtype=torch.uint8, pin_memory=self.on_gpu)
         # NumPy would give up Python's lock, and wait to get it back, once for each crop.
         torch.stack(
-            [torch.from_numpy(np.require(crop, None, "CW")) for crop in crops], out=buffers[shape][: len(crops)]
+            [torch.from_numpy(np.require(crop, None, ["C", "W"])) for crop in crops], out=buffers[shape][: len(crops)]
         )
         return buffers[shape][:size].to(self.device, non_blocking=True)
 

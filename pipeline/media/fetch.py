@@ -36,12 +36,15 @@ def open_video(
     decoder: Decoder = "pyav",
     heartbeat: Callable[[], None] = lambda: None,
     threads: int = 1,
+    is_whole_clip: bool = True,
 ) -> Video:
     if os.path.isdir(path):
         return ImageFolder(path, frames_fps)
     if suffix(path) == ".webp" and is_animated(path):
         return AnimatedWebP(path, heartbeat)
-    return DecordVideo(path, heartbeat) if decoder == "decord" else PyAVVideo(path, heartbeat, threads)
+    return (
+        DecordVideo(path, heartbeat) if decoder == "decord" else PyAVVideo(path, heartbeat, threads, keep=is_whole_clip)
+    )
 
 
 class _Window(NamedTuple):
@@ -72,7 +75,8 @@ def fetch_frames(
     videos: list[Video] = []
     for source in clip.sources:
         with _named(source):
-            videos.append(open_video(os.path.join(root, source), clip.frames_fps, decoder, heartbeat, threads))
+            path, is_whole_clip = os.path.join(root, source), len(clip.sources) == 1
+            videos.append(open_video(path, clip.frames_fps, decoder, heartbeat, threads, is_whole_clip))
 
     def choose() -> list[list[_Window]]:
         timelines = [video.timeline for video in videos]

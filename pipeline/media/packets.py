@@ -1,6 +1,6 @@
 """A video's packets, read without decoding them: a fast forecast of its frames."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import av
@@ -36,7 +36,9 @@ class Packets:
     skippable: bool  # the forecast can be relied on without decoding everything
 
     @classmethod
-    def read(cls, container: InputContainer, stream: VideoStream, heartbeat: Callable[[], None]) -> "Packets":
+    def read(
+        cls, container: InputContainer, stream: VideoStream, demuxed: Iterable[av.Packet], heartbeat: Callable[[], None]
+    ) -> "Packets":
         codec, name = stream.codec_context.codec.canonical_name, format_name(container)
         may_skip = name in _TIMED_FORMATS and codec in _SKIPPABLE_CODECS
 
@@ -55,7 +57,7 @@ class Packets:
                 not packet.is_discard and _is_shown(codec, packet),
             )
 
-        packets = enumerate(packet for packet in container.demux(stream) if packet.size)
+        packets = enumerate(packet for packet in demuxed if packet.size)
         rows = np.fromiter((describe(*numbered) for numbered in packets), _PACKET)
         tick = float(stream.time_base or 1)
         return cls(

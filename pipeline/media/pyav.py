@@ -1,7 +1,9 @@
 """The default decoder: frames as a player shows them, decoding only what is needed."""
 
-from collections.abc import Callable, Collection, Iterator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import TypeVar
 
 import av
@@ -18,6 +20,7 @@ from vqa_pipe.pipeline.media.display import TOO_LARGE, Display, Geometry
 from vqa_pipe.pipeline.media.packets import Packets
 
 T = TypeVar("T")
+_MOST_KEPT_BYTES = 32 * 2**20
 
 
 class _ForecastWrong(Exception):
@@ -27,7 +30,9 @@ class _ForecastWrong(Exception):
 class PyAVVideo:
     """`timeline` starts as the packets' forecast. `frames` corrects it if decoding shows otherwise."""
 
-    def __init__(self, path: str, heartbeat: Callable[[], None], threads: int = 1) -> None:
+    def __init__(self, path: str, heartbeat: Callable[[], None], threads: int = 1, keep: bool = False) -> None:
+        """With `keep`, a small GIF's packets stay in memory, since finding them again costs a tenth of decoding."""
+        self._may_keep = keep and os.path.isfile(path) and os.path.getsize(path) <= _MOST_KEPT_BYTES
         self.path, self._heartbeat, self._threads, self._counted = path, heartbeat, threads, False
         with open_container(path) as container:
             candidates = [stream.index for stream in video_streams(container)]
@@ -48,7 +53,8 @@ class PyAVVideo:
             raise ClipError(TOO_LARGE)
         check_whole(self.path, container, stream, self._heartbeat)
         self.stream_index, self.geometry = index, Geometry.of(container, stream)
-        self.packets = Packets.read(container, stream, self._heartbeat)
+        self._kept = list(container.demux(stream)) if self._may_keep and format_name(container) == "gif" else []
+        self.packets = Packets.read(container, stream, self._kept or container.demux(stream), self._heartbeat)
         self._skipping, self._header_suffices = self.packets.skippable, format_name(container) in ("mov", "matroska")
         self.timeline = self.packets.forecast()
         return len(self.timeline) > 0
@@ -73,8 +79,8 @@ class PyAVVideo:
         """`wanted` gives each frame's index by its time. `promised` has the times of all the frames."""
         needed, display = self.packets.needed(wanted), Display(self.geometry)
         with open_container(self.path, header_only=self._header_suffices) as container:
-            stream = self._decoding(container)
-            codec = stream.codec_context
+            stream = self._stream(container)
+            codec = _prepared(stream.codec_context)
             # H.264 marks the frames that no other refers to. HEVC's mark holds only within a temporal layer.
             skips = codec.name == "h264"
             packets = (packet for packet in container.demux(stream) if packet.size)
@@ -101,20 +107,25 @@ class PyAVVideo:
         stamps: list[int | None] = []
         durations: list[int] = []
         display = Display(self.geometry)
-        with open_container(self.path) as container:
-            for packet in container.demux(stream := self._decoding(container)):
+        with ExitStack() as stack:
+            packets: Iterable[av.Packet] = self._kept
+            if self._kept:
+                codec = _prepared(av.CodecContext.create("gif", "r"))
+            else:
+                stream = self._stream(container := stack.enter_context(open_container(self.path)))
+                codec, packets = _prepared(stream.codec_context), container.demux(stream)
+            for packet in packets:
                 self._heartbeat()
                 try:
-                    frames = packet.decode() if packet.size or packet.dts is None else []
+                    frames = codec.decode(packet) if packet.size or packet.dts is None else []
                 except av.FFmpegError as error:
                     if not stamps and not packet.is_keyframe:
                         continue  # a recording may start in the middle of a group of pictures
                     if not stamps and isinstance(error, av.ArgumentError):  # all that FFmpeg says of `max_pixels`
                         raise ClipError(f"it is damaged, or {TOO_LARGE}") from None
                     raise ClipError(f"it is damaged after frame {len(stamps)} ({cause(error)})") from None
-                display.decoded(packet, stream.codec_context)
+                display.decoded(packet, codec)
                 for frame in frames:
-                    assert isinstance(frame, av.VideoFrame)
                     display.see(frame)
                     if frame.is_corrupt:
                         raise ClipError(f"it is damaged or cut short at frame {len(stamps)}")
@@ -126,12 +137,16 @@ class PyAVVideo:
             raise ClipError("none of its frames can be decoded")
         self.timeline, self._counted = self.packets.timeline(stamps, durations), True
 
-    def _decoding(self, container: InputContainer) -> VideoStream:
+    def _stream(self, container: InputContainer) -> VideoStream:
         stream = container.streams[self.stream_index]
         assert isinstance(stream, VideoStream)
-        stream.codec_context.thread_count = 1  # with threads of its own, FFmpeg does not mark every damaged frame
-        stream.codec_context.options = dict(DECODER_OPTIONS)
         return stream
+
+
+def _prepared(codec: av.VideoCodecContext) -> av.VideoCodecContext:
+    codec.thread_count = 1  # with threads of its own, FFmpeg does not mark every damaged frame
+    codec.options = dict(DECODER_OPTIONS)
+    return codec
 
 
 def _side_by_side(iterators: list[Iterator[T]]) -> Iterator[T]:
