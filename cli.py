@@ -155,7 +155,7 @@ def cli() -> None:
 @device_option
 @json_option
 def demo(as_json: bool, **options: Any) -> None:
-    """Render two small datasets, extract them with ResNet-50, and train and evaluate both models.
+    """Render two small datasets, extract them with ResNet-18, and train and evaluate both models.
 
     Example: vqa-pipe demo --out /tmp/demo
     """

@@ -95,8 +95,8 @@ class PackedLSTM(nn.LSTM):
                 cell, ended = cell.split([len(gates), len(cell) - len(gates)])
                 finished.append(ended)
             if hidden is not None:
-                gates = torch.addmm(gates, hidden[: len(gates)], hidden_weight.T)
-            input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, 1)
+                gates = gates + F.linear(hidden[: len(gates)], hidden_weight)
+            input_gate, forget_gate, cell_gate, output_gate = gates.to(cell.dtype).chunk(4, 1)
             cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), cell_gate.tanh())
             hidden = output_gate.sigmoid() * cell.tanh()
             states.append(hidden)

@@ -41,7 +41,7 @@ VARIANTS = {
     "blind": (),
 }
 WINDOWS = (1, 2, 3, 4)
-_OVERLAP_GAIN = 100  # two weights must move far, at a learning rate that suits millions of others
+_OVERLAP_GAIN = 100  # three weights must move far, at a learning rate that suits millions of others
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,7 @@ class OptionMatch(nn.Module):
 
     def __init__(self, word_width: int) -> None:
         super().__init__()
-        self.overlap = nn.Parameter(torch.zeros(2))
+        self.overlap = nn.Parameter(torch.zeros(3))
         self.relation = nn.Parameter(torch.zeros(word_width, word_width))
 
     def forward(self, batch: Batch, words: WordVectors) -> Tensor:
@@ -239,7 +239,9 @@ class OptionMatch(nn.Module):
         said = batch.cues.stories.mean(cues.words.mean(words(cues.ids))) @ self.relation
         offered = batch.choices.pad(options.words.mean(words(options.ids)))
         related = (offered * said[batch.slots.send(batch.story), None]).sum(2)
-        return related + _OVERLAP_GAIN * (batch.cues.overlaps[:, 1:].amax(2) * self.overlap).sum(2)
+        asked, repeated = batch.cues.overlaps[:, :1], batch.cues.overlaps[:, 1:]
+        both = asked[..., :1] * repeated[..., 1:]  # in a caption that has the question's rare words too
+        return related + _OVERLAP_GAIN * (torch.cat([repeated, both], 3).amax(2) * self.overlap).sum(2)
 
 
 class MDAM(nn.Module):

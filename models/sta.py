@@ -10,6 +10,7 @@ from functools import partial
 from typing import Annotated
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -129,7 +130,7 @@ class STA(nn.Module):
         """Eq. 10, [questions, options, slots, words]. Its two projections are multiplied out into
         the W_s of Eq. 9, which then meets the words alone: they are fewer than the frames."""
         w_s = self.project_video.weight.T @ self.project_text.weight
-        asked, offered = text.arrange(text.states @ w_s.T)
+        asked, offered = text.arrange(F.linear(text.states, w_s))
         by_question = torch.einsum("qtd,qmd->qtm", video, asked)[:, None]
         by_option = torch.einsum("qtd,qomd->qotm", video, offered)
         return torch.cat([by_question.expand(-1, offered.shape[1], -1, -1), by_option], 3)

@@ -1,7 +1,5 @@
 """Lanes: the threads that run batches on a device. Any number of backbones can share them."""
 
-import ctypes
-import platform
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vqa_pipe.pipeline.core.devices import start_thread, true_fp32
+from vqa_pipe.pipeline.core.memory import keep_freed_memory
 
 _CPU_BATCH, _GPU_BATCH = 4, 128
 _GPU_LANES = 2  # one copies while the other computes
@@ -40,14 +39,6 @@ def single_core_threads(count: int, name: str, device: torch.device) -> ThreadPo
     return pool
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse the memory of one layer's output for the next. Dask's settings make it return that each time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 * 2**20)
-
-
 class Lanes:
     """On a CPU each lane has one core to itself, so no core waits for another, or for one that a decoder is using.
 
@@ -55,7 +46,7 @@ class Lanes:
     """
 
     def __init__(self, device: torch.device, cores: int) -> None:
-        _keep_freed_memory()
+        keep_freed_memory()
         self.device, self.on_gpu = device, device.type == "cuda"
         self.device_name = torch.cuda.get_device_name(device) if self.on_gpu else "cpu"
         self.place = self.device_name  # tells one machine's GPUs apart, also for workers that each see only their own

@@ -21,11 +21,6 @@ from vqa_pipe.pipeline.media.worker import Finished, Request
 
 STALL_SECONDS = 60.0  # without any progress; a video may take as long as it needs
 _START = "import sys; from vqa_pipe.pipeline.media.worker import main; main(*map(int, sys.argv[1:]))"
-_ENVIRONMENT = {
-    **{"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-    # glibc would hand each frame's memory back to the system, and fresh pages cost more than converting the frame.
-    **{"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)},
-}
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the command, which then ends its decoders
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
             )
         self.connection = Connection(ours.detach())
 

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from vqa_pipe.pipeline.core.errors import ClipError, cause
 from vqa_pipe.pipeline.core.hashing import content_hash, stamp, total_size
+from vqa_pipe.pipeline.core.memory import keep_freed_memory
 from vqa_pipe.pipeline.core.records import Clip
 
 T = TypeVar("T")
@@ -100,6 +101,7 @@ def _exit_with_parent(parent: int) -> None:
 
 def main(socket_fd: int, memory_fd: int, parent: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+    keep_freed_memory()
     import_module("vqa_pipe.pipeline.media.fetch")  # now, while the command is still loading its model
     connection, memory = Connection(socket_fd), mmap.mmap(memory_fd, 0)
     try:

@@ -195,7 +195,8 @@ class Answerer:
         batches = story_batches(questions, self.recipe.batch_size)
         parts = []
         for batch, _ in load(dataset, [[first + index for index in batch] for batch in batches]):
-            scores = self.model(batch).scores
+            with hardware.quick_fp32(self.recipe):
+                scores = self.model(batch).scores
             parts.append(F.pad(self.answers.predictions(scores), (0, max(0, most_options - scores.shape[1]))))
         return torch.cat(parts).cpu().numpy()[np.concatenate(batches).argsort()]
 

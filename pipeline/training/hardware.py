@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 
-from vqa_pipe.models.own import WrongScores
+from vqa_pipe.models.own import OwnRecipe, WrongScores
+from vqa_pipe.models.spec import Recipe
 from vqa_pipe.pipeline.core.devices import choose_device, is_out_of_memory, true_fp32
 from vqa_pipe.pipeline.core.errors import InputError, Stopped
-from vqa_pipe.pipeline.encoders.resnet.onednn import has_bf16
+from vqa_pipe.pipeline.core.memory import keeping_large_blocks
+from vqa_pipe.pipeline.encoders.resnet.onednn import has_bf16, has_linear
+from vqa_pipe.pipeline.training.products import LargeProducts
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WIDE = 256
 _HOST_CACHE_GB = 2  # past this, the operating system's own cache serves nearly as well
 
 
@@ -38,6 +42,11 @@ class Hardware:
         mixed = self.precision != "fp32"
         return torch.autocast(self.device.type, _DTYPES[self.precision] if mixed else None, enabled=mixed)
 
+    def quick_fp32(self, recipe: Recipe) -> AbstractContextManager[object]:
+        """The context in which our own models compute fastest in fp32. In a narrow one, no product is worth moving."""
+        pays = self.device.type == "cpu" and recipe.width >= _WIDE and not isinstance(recipe, OwnRecipe)
+        return LargeProducts() if pays and has_linear(torch.float32) else nullcontext()
+
     def scaler(self) -> torch.GradScaler:
         needed = self.precision == "fp16" or (self.device.type == "cuda" and self.precision != "fp32")
         return torch.GradScaler(self.device.type, enabled=needed)
@@ -46,7 +55,7 @@ class Hardware:
     def running(self, mend: str = "free some, or give another --device") -> Iterator[None]:
         """Repeatable arithmetic (on a CPU ours already is), and a plain message when memory runs out."""
         try:
-            with _repeatable(self.device) if self.device.type == "cuda" else nullcontext():
+            with _repeatable(self.device) if self.device.type == "cuda" else keeping_large_blocks():
                 yield
         except WrongScores as error:
             raise InputError(str(error)) from None

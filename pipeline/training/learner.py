@@ -23,7 +23,7 @@ class Learner:
 
     def step(self, batch: Batch, targets: np.ndarray, loss_name: str) -> Tensor:
         """Learn from one batch. Returns its loss, which stays on the device."""
-        with self.hardware.autocast():
+        with self.hardware.quick_fp32(self.recipe) if self.hardware.precision == "fp32" else self.hardware.autocast():
             scores = self.model(batch).scores
         loss = LOSSES[loss_name](scores.float(), batch.choices.send(torch.from_numpy(targets)))
         self.scaler.scale(loss).backward()

@@ -62,6 +62,11 @@ def has_vnni() -> bool:
     return _holds(lambda: torch.cpu._is_vnni_supported())
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer whose weights may change between calls. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 class PackedLinear:
     """A linear layer that takes and gives fp32, and multiplies in `dtype`."""
 
@@ -70,8 +75,7 @@ class PackedLinear:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self._dtype).contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "").float()
+        return linear(x.to(self._dtype).contiguous(), self._weight, self._bias).float()
 
 
 class FusedConv:

@@ -4,9 +4,11 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import av
+import numpy as np
 from PIL import Image, ImageDraw
 
 SIDE = 96
@@ -36,8 +38,9 @@ class Figure:
     pose: int  # decides its place, size and tilt
 
 
+@cache
 def draw(picture: Figure | tuple[int, int, int]) -> Image.Image:
-    """A figure on the ground, or one plain colour."""
+    """A figure on the ground, or one plain colour. The picture is shared, and must not be changed."""
     if not isinstance(picture, Figure):
         return Image.new("RGB", (SIDE, SIDE), picture)
     rng = random.Random(repr(picture))
@@ -48,7 +51,7 @@ def draw(picture: Figure | tuple[int, int, int]) -> Image.Image:
     corners = [
         (x + radius * r * math.sin(a), y - radius * r * math.cos(a)) for r, a in zip(reaches, angles, strict=True)
     ]
-    image = draw(GROUND)
+    image = draw(GROUND).copy()
     pen = ImageDraw.Draw(image)
     pen.polygon(corners, COLOURS[picture.colour])
     if picture.shape == "ring":
@@ -60,7 +63,10 @@ def write_video(path: Path, images: Sequence[Image.Image], rate: int) -> None:
     """Lossless, so that a picture that comes again is computed once, and the same bytes every time."""
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
         stream = container.add_stream("ffv1", rate)
-        stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "bgr0"
+        stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "bgra"
+        stream.thread_count = 1
         for image in images:
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA"))[..., [2, 1, 0, 3]], "bgra"))
+            )
         container.mux(stream.encode())

@@ -3,12 +3,17 @@
 import logging
 import os
 import shutil
+import signal
 import time
 from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from typing import TypedDict
 
+from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.core.devices import choose_device
 from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.encoders.encoder import find_weights
@@ -25,7 +30,9 @@ from vqa_pipe.pipeline.training.train import train
 from vqa_pipe.pipeline.workflows.demo.datasets import FRAMES, Maker, render, short_clip, story
 
 log = logging.getLogger(__name__)
-BACKBONE = "resnet50.a1_in1k"
+BACKBONE = "resnet18.a1_in1k"
+_MOST_TRAINERS = 4
+_BLIND_EPOCHS = 2  # it has nothing to learn
 
 
 @dataclass(frozen=True)
@@ -53,15 +60,16 @@ heads = 4
 attention_layers = 1
 dropout = 0
 batch_size = 32
-epochs = 10
-learning_rate = 0.0006
+epochs = 6
+learning_rate = 0.001
+precision = "fp32"
 """,
     ("full", "frame-only", "caption-only", "blind"),
 )
 CLIPS = DemoDataset(
     "clips",
     short_clip,
-    {"train": 1400, "val": 100, "test": 100},
+    {"train": 1000, "val": 100, "test": 100},
     f"""\
 reader = "folder"
 sampling = "uniform"
@@ -71,9 +79,10 @@ frames = {FRAMES}
 width = 64
 word_width = 64
 dropout = 0
-batch_size = 24
-epochs = 12
-learning_rate = 0.01
+batch_size = 48
+epochs = 10
+learning_rate = 0.02
+precision = "fp32"
 """,
     ("full", "blind"),
 )
@@ -95,10 +104,15 @@ def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> Demo:
     for part in (STORIES, CLIPS):
         if os.path.lexists(top / part.name) and not _manifest(top / part.name, part).exists():
             raise InputError(f"{top / part.name} is not the demo's, and is left as it is: name another --out")
-    log.info("The demo uses the real %s (100 MB, downloaded once); extract's own default is ResNet-152.", BACKBONE)
+    log.info("The demo uses the real %s (47 MB, downloaded once); extract's own default is ResNet-152.", BACKBONE)
     find_weights(BACKBONE)
-    stores = [prepare(top, part, device) for part in (STORIES, CLIPS)]
-    runs = [result for part in (STORIES, CLIPS) for result in learn(top, part, device)]
+    with _trainers(device) as pool:
+        stores, jobs = [], []
+        for part in (STORIES, CLIPS):
+            stores.append(prepare(top, part, device))
+            log.info("Training %d variants on %s", len(part.variants), part.name)
+            jobs += [pool.submit(learn, top, part.name, variant, device) for variant in part.variants]
+        runs = [result for job in jobs for result in job.result()]
     stories = top / f"{STORIES.name}.zarr"
     pages = [
         inspect(stories, root=top / STORIES.name, out=top / "store.html"),
@@ -139,11 +153,22 @@ def prepare(top: Path, part: DemoDataset, device: str) -> Extraction:
     return result
 
 
-def learn(top: Path, part: DemoDataset, device: str) -> Iterator[Evaluation]:
-    store = top / f"{part.name}.zarr"
-    for variant in part.variants:
-        for run in train(store, variant=variant, out=top / "runs" / f"{part.name}-{variant}", device=device)["runs"]:
-            yield score(Predictor.open(Path(run["run"])), "test", store, device).result
+@contextmanager
+def _trainers(device: str) -> Iterator[Executor]:
+    """Such small models gain nothing from several cores, so each gets a process with one."""
+    count = min(usable_cores(), _MOST_TRAINERS) if choose_device(device).type == "cpu" else 1
+    with ProcessPoolExecutor(count, get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)) as pool:
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def learn(top: Path, name: str, variant: str, device: str) -> list[Evaluation]:
+    store, out = top / f"{name}.zarr", top / "runs" / f"{name}-{variant}"
+    blind = {"epochs": _BLIND_EPOCHS} if variant == "blind" else {}
+    runs = train(store, variant=variant, out=out, device=device, cores=1, **blind)["runs"]  # type: ignore[arg-type]
+    return [score(Predictor.open(Path(run["run"])), "test", store, device).result for run in runs]
 
 
 def demo_lines(result: Demo) -> Iterator[str]:
