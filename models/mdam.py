@@ -241,7 +241,9 @@ class OptionMatch(nn.Module):
         related = (offered * said[batch.slots.send(batch.story), None]).sum(2)
         asked, repeated = batch.cues.overlaps[:, :1], batch.cues.overlaps[:, 1:]
         both = asked[..., :1] * repeated[..., 1:]  # in a caption that has the question's rare words too
-        return related + _OVERLAP_GAIN * (torch.cat([repeated, both], 3).amax(2) * self.overlap).sum(2)
+        scores = related + _OVERLAP_GAIN * (torch.cat([repeated, both], 3).amax(2) * self.overlap).sum(2)
+        # Half of the training questions go without it, or the rest of the model would lean on it and stop learning.
+        return scores * (torch.rand_like(scores[:, :1]) < 0.5) if self.training else scores
 
 
 class MDAM(nn.Module):
