@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lint
+.PHONY: demo test check lint gpu-wheels gpu-check
 
 demo: .venv/installed
 	$(BIN)/vqa-pipe demo
@@ -21,6 +21,26 @@ lint: .venv/installed
 	cd .venv/names && MYPYPATH=. ../bin/mypy --config-file vqa_pipe/pyproject.toml \
 		-m vqa_pipe.cli -p vqa_pipe.pipeline -p vqa_pipe.models
 	PYTHONPATH=.venv/names $(BIN)/lint-imports --no-cache --no-logo
+
+# What a stock PyTorch image lacks. Fetch it where there is a network, for the Python of the machine with the GPU.
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+GPU_NEEDS := 'av>=18.1,<19' chardet click 'cykooz.resizer<5' donfig google-crc32c iniconfig joblib markdown-it-py mdurl \
+	msgspec numcodecs pluggy pygments pytest pytest-timeout rich safetensors xxhash 'zarr<4'
+
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-wheels $(GPU_NEEDS)
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir .gpu-wheels .
+
+# It uses the machine's own Python and torch, and this checkout in place of the wheel's copy.
+gpu-check: export PYTHONPATH := $(CURDIR)/.gpu-site
+gpu-check:
+	rm -rf .gpu-site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target .gpu-site .gpu-wheels/*.whl
+	rm -r .gpu-site/vqa_pipe && ln -s "$(CURDIR)" .gpu-site/vqa_pipe
+	$(PYTHON) -m pytest -q -m "gpu or any_device" tests/test_any_device.py tests/models \
+		tests/training/test_learning.py tests/training/test_runs.py
+	$(PYTHON) -m benchmarks.gpu_check
 
 .venv/installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ _OPTIONS = {
 }
 
 
-def whole_command(bench: Bench, name: str) -> None:
+def whole_command(bench: Bench, name: str, precisions: Sequence[str] = ("auto", "fp32", "int8")) -> None:
     root, theirs, peaks = workload(bench, name), bench.work / "plain-out", {}
     baseline = "loader" if torch.cuda.is_available() else "plain"
 
@@ -36,9 +37,9 @@ def whole_command(bench: Bench, name: str) -> None:
         "DataLoader, eager fp16" if baseline == "loader" else "the plain loop": plain,
         "vqa-pipe": lambda: ours("auto"),
     }
-    if torch.cuda.is_available() or onednn.has_bf16():  # elsewhere, the default is fp32
+    if "fp32" in precisions and (torch.cuda.is_available() or onednn.has_bf16()):  # elsewhere, the default is fp32
         contenders["vqa-pipe --precision fp32"] = lambda: ours("fp32")
-    if not torch.cuda.is_available():
+    if "int8" in precisions and not torch.cuda.is_available():
         contenders["vqa-pipe --precision int8"] = lambda: ours("int8")
     _ = bench.weights
     seconds = bench.race(f"extract: {name}", contenders)["vqa-pipe"]

@@ -4,7 +4,7 @@ import os
 import resource
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -49,7 +49,7 @@ def _extract(bench: Bench, root) -> None:
     assert extract("folder", root=root, out=out, weights=bench.weights, device="cpu", progress=False).ok
 
 
-def feeding(bench: Bench) -> None:
+def feeding(bench: Bench, names: Sequence[str] = ("wide-gifs", "clips", "jpegs")) -> None:
     """The processor time of all processes, with the starting of the decoders or of the DataLoader's workers."""
 
     def timed(work) -> float:
@@ -63,7 +63,7 @@ def feeding(bench: Bench) -> None:
 
     with _free_model(bench):
         _extract(bench, workload(bench, "short"))  # which imports what is needed
-        for name in ("wide-gifs", "clips", "jpegs"):
+        for name in names:
             root = workload(bench, name)
             contenders = {
                 "DataLoader": lambda root=root: timed(lambda: load(root)),

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -43,12 +44,13 @@ class Bench:
     def seeded_weights(self, name: str) -> Path:
         path = self.work / f"{name}.pth"
         if not path.exists():
-            import timm
             import torch
+            import torchvision
 
             from benchmarks.backbones import seeded
 
-            torch.save(seeded(timm.create_model(name)).state_dict(), path)
+            create = torchvision.models.get_model if name == "resnet152" else import_module("timm").create_model
+            torch.save(seeded(create(name)).state_dict(), path)
         return path
 
     def median_seconds(self, work: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:

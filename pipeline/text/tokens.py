@@ -1,13 +1,14 @@
 """Sentences to token ids, by spaCy's English rules."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 from vqa_pipe.pipeline.text.ragged import Ragged
 
 
 def tokenizer_name() -> str:
-    return f"spaCy {version('spacy')}, blank English"
+    """Videos without any text can be extracted where spaCy is not installed."""
+    return next((f"spaCy {found.version}, blank English" for found in distributions(name="spacy")), "none")
 
 
 def tokenise(sentences: Sequence[str]) -> tuple[list[str], Ragged]:

@@ -24,11 +24,12 @@ from vqa_pipe.pipeline.encoders.embedder import Embedder
 from vqa_pipe.pipeline.encoders.encoder import Backbone, find_weights, load_backbone
 from vqa_pipe.pipeline.encoders.families.resnet152 import URL as RESNET152_URL
 from vqa_pipe.pipeline.encoders.lanes import Lanes
+from vqa_pipe.pipeline.encoders.networks import Networks
 from vqa_pipe.pipeline.encoders.precision import FP32, PrecisionMode, fallback_modes
 from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.encoders.resnet.folding import PortableConv
 from vqa_pipe.pipeline.encoders.resnet.winograd import WinogradConv
-from vqa_pipe.pipeline.media.crop import crop
+from vqa_pipe.pipeline.media.crop import crop, quick_crop
 
 RESNET50, RESNET18 = "resnet50.a1_in1k", "resnet18.a1_in1k"
 CPU = torch.device("cpu")
@@ -203,6 +204,32 @@ def test_crop_equals_resize_then_centre_crop():
         assert np.array_equal(found, expected), seed
     strip = Image.fromarray(np.repeat(np.array([[0, 200, 0]] * 2, np.uint8), 20_000, axis=1))
     assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), (), False)), np.full((56, 56), 200))
+
+
+def test_the_quick_crop_rounds_as_pillow_does():
+    for seed in range(300):
+        draw = random.Random(seed)
+        pixels = np.random.default_rng(seed).integers(0, 256, (draw.randint(1, 400), draw.randint(1, 400), 3), np.uint8)
+        steps = Preprocess(draw.choice([56, 57, 64]), 56, draw.choice(["bilinear", "bicubic"]), (), (), seed % 5 == 0)
+        image = Image.fromarray(pixels).convert(mode := draw.choice(["RGB", "RGBX"]))
+        errors = abs(np.array(quick_crop(image, steps), int) - crop(Image.fromarray(pixels), steps))
+        assert errors.max() <= 2 and errors.mean() < 0.06 and image.mode == mode, seed
+
+
+@pytest.mark.parametrize(
+    ("fault", "used"), [(None, "fused fp32"), ("slow", "fp32"), ("wrong", "fp32"), ("absent", "fp32")]
+)
+def test_cudnns_fused_operators_are_kept_only_if_they_are_right_and_faster(fault, used, monkeypatch):
+    def with_residual(x, weight, residual, alpha, *rest):
+        return (torch.conv2d(x, weight, *rest) + alpha * residual * (fault != "wrong")).relu()
+
+    if fault != "absent":  # a CPU has no such kernels
+        monkeypatch.setattr(torch, "cudnn_convolution_relu", lambda *arguments: torch.conv2d(*arguments).relu())
+        monkeypatch.setattr(torch, "cudnn_convolution_add_relu", with_residual)
+    monkeypatch.setattr(Networks, "seconds", lambda self, mode, inputs: 2 if mode.cudnn == (fault == "slow") else 1)
+    backbone, crops = small_resnet18(), list(np.random.default_rng(0).integers(0, 256, (4, 64, 64, 3), np.uint8))
+    features, embedder = embed(backbone, [PrecisionMode(torch.float32, cudnn=True), FP32], crops)
+    assert embedder.used == {used} and cosines(features, embed(backbone, [FP32], crops)[0]).min() > 0.99999
 
 
 @pytest.mark.parametrize("side", [6, 7, 13, 14, 20, 28])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -18,10 +19,12 @@ from benchmarks.stores import build_store
 from tests.training.worlds import TINY, world, world_store
 from vqa_pipe.pipeline.core.errors import InputError, Stopped, flag
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
+from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.training import loop
 from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.products import LargeProducts
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run
 from vqa_pipe.pipeline.training.tasks import load_task
@@ -240,6 +243,28 @@ def test_each_step_has_its_scheduled_rate_and_a_clipped_gradient(store):
     assert rates[2:] == sorted(rates[2:], reverse=True)
     assert rates[-1] < 0.001
     assert max(norms) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_cores_sets_the_threads_for_the_run_alone(store, tmp_path):
+    seen, before = set(), torch.get_num_threads()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(torch.get_num_threads())):
+        train(store, out=tmp_path, cores=3, **TINY["sta"] | {"standardize": False})
+    assert (seen, torch.get_num_threads()) == ({3}, before)
+    with pytest.raises(InputError, match="--cores 0"):
+        train(store, out=tmp_path, cores=0, **TINY["sta"] | {"standardize": False})
+
+
+@pytest.mark.skipif(not onednn.has_linear(torch.float32), reason="needs an x86 processor")
+def test_large_products_have_torchs_own_values_and_gradients():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(300, 260), torch.randn(8, 30, 400, requires_grad=True)
+    results = []
+    for context in (nullcontext(), LargeProducts()):
+        with context:
+            y = layer(x[..., :300])
+        results.append((y, *torch.autograd.grad(y.sin().sum(), (x, *layer.parameters()))))
+    assert "_Linear" in y.grad_fn.name()
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
 
 
 def test_running_out_of_memory_is_a_plain_message():

@@ -55,12 +55,13 @@ sampling = "midpoints"
 [training.mdam.default]
 width = 64
 frame_width = 64
-word_width = 128
+word_width = 64
 heads = 4
 attention_layers = 1
 dropout = 0
 batch_size = 32
-epochs = 6
+epochs = 9
+hinge_share = 0.12
 learning_rate = 0.001
 precision = "fp32"
 """,
