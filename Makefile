@@ -24,8 +24,8 @@ lint: .venv/installed
 
 # What a stock PyTorch image lacks. Fetch it where there is a network, for the Python of the machine with the GPU.
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-GPU_NEEDS := 'av>=18.1,<19' chardet click 'cykooz.resizer<5' donfig google-crc32c iniconfig joblib markdown-it-py mdurl \
-	msgspec numcodecs pluggy pygments pytest pytest-timeout rich safetensors xxhash 'zarr<4'
+GPU_NEEDS := 'av>=18.1,<19' click 'cykooz.resizer<5' donfig google-crc32c joblib msgspec numcodecs safetensors xxhash 'zarr<4' \
+	iniconfig pluggy pytest pytest-timeout
 
 gpu-wheels:
 	rm -rf .gpu-wheels

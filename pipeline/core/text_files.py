@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from vqa_pipe.pipeline.core.errors import InputError, cause
 
 log = logging.getLogger(__name__)
@@ -52,6 +50,8 @@ def read_text_file(
     path: Path, encodings: Sequence[str] = COMMON_ENCODINGS, encoding: str | None = None, mend: str = "save it as UTF-8"
 ) -> str:
     """The text with LF line ends: as Unicode if it is that, else in `encoding` or the likeliest of `encodings`."""
+    import chardet
+
     note_read(path)
     try:
         data = path.read_bytes()

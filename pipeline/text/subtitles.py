@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-import pysrt
-
 from vqa_pipe.pipeline.core import limits
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Cue
@@ -136,6 +134,8 @@ def strip_markup(text: str) -> str:
 
 
 def _seconds(fields: tuple[str | None, ...], whole_milliseconds: bool) -> float:
+    import pysrt
+
     sign, hours, minutes, seconds, mark, digits = fields
     digits = digits or "0"
     dropped_zeros = whole_milliseconds and mark == "," and (len(digits) < 3 or digits == "1000")
