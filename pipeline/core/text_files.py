@@ -50,8 +50,6 @@ def read_text_file(
     path: Path, encodings: Sequence[str] = COMMON_ENCODINGS, encoding: str | None = None, mend: str = "save it as UTF-8"
 ) -> str:
     """The text with LF line ends: as Unicode if it is that, else in `encoding` or the likeliest of `encodings`."""
-    import chardet
-
     note_read(path)
     try:
         data = path.read_bytes()
@@ -60,6 +58,8 @@ def read_text_file(
     candidates = _UNICODE if encoding else encodings
     # Only non-ASCII lines show the encoding, so only they are sampled. UTF-16, known by its zero bytes, is kept whole.
     sample = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
+    import chardet
+
     guesses = chardet.detect_all(
         sample,
         ignore_threshold=True,
