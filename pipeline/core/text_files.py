@@ -46,6 +46,20 @@ def note_read(path: Path) -> None:
         paths.add(path)
 
 
+def _likely_encodings(sample: bytes, candidates: Sequence[str]) -> list[tuple[str, float]]:
+    import chardet
+
+    guesses = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        max_bytes=len(sample) + 1,
+        include_encodings=candidates,
+        no_match_encoding=None,
+        empty_input_encoding=None,
+    )
+    return [(guess["encoding"] or "utf-8", guess["confidence"]) for guess in guesses]
+
+
 def read_text_file(
     path: Path, encodings: Sequence[str] = COMMON_ENCODINGS, encoding: str | None = None, mend: str = "save it as UTF-8"
 ) -> str:
@@ -58,17 +72,7 @@ def read_text_file(
     candidates = _UNICODE if encoding else encodings
     # Only non-ASCII lines show the encoding, so only they are sampled. UTF-16, known by its zero bytes, is kept whole.
     sample = data if b"\0" in data else b"\n".join(line for line in data.splitlines() if not line.isascii())
-    import chardet
-
-    guesses = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        max_bytes=len(data) + 1,
-        include_encodings=candidates,
-        no_match_encoding=None,
-        empty_input_encoding=None,
-    )
-    ranked = [(guess["encoding"] or "utf-8", guess["confidence"]) for guess in guesses]
+    ranked = _likely_encodings(sample, candidates) if sample else [("utf-8", 0.0)]
     readings: dict[str, tuple[str, float]] = {}  # each distinct text, with its likeliest encoding
     for name, confidence in [*ranked, *([(encoding, 0.0)] if encoding else [])]:
         with suppress(UnicodeError):
