@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.encoders.embedder import Embedder
 
 _RECORDED_VERSIONS = ("vqa-pipe", "torch", "torchvision", "timm", "transformers", "av", "pillow", "zarr")
-_SHARED_FRAMES = 40  # the size of the memory that a decoder shares, unless a window is larger
+_SHARED_FRAMES = 12  # the size of the memory that a decoder shares, unless a window is larger
 
 
 @dataclass(frozen=True)

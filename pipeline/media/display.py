@@ -96,19 +96,25 @@ class Display:
         width = max(1, round(kept[0] * self._aspect))
         if width * frame.height > limits.FRAME_PIXELS:
             raise ClipError(TOO_LARGE)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        is_as_coded = (width, *kept) == (frame.width, frame.width, frame.height)
+        # FFmpeg's general converter rounds to four bytes differently than to three. Its special one for 4:2:0 does not.
+        is_special = is_as_coded and frame.format.name in ("yuv420p", "yuvj420p") and frame.height % 2 == 0
+        layout = "rgba" if has_alpha or is_special else "rgb24"
         try:
-            if (width, *kept) == (frame.width, frame.width, frame.height):
-                plane = self._converter.reformat(frame, format="rgba", interpolation="BICUBIC", threads=1).planes[0]
+            if is_as_coded:
+                plane = self._converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
             else:
                 crop = "crop", f"{kept[0]}:{kept[1]}:{left}:{top}"
-                plane = _filtered(frame, crop, ("scale", f"{width}:{kept[1]}"), ("format", "rgba")).planes[0]
+                plane = _filtered(frame, crop, ("scale", f"{width}:{kept[1]}"), ("format", layout)).planes[0]
         except av.FFmpegError:
             if name := _UNSUPPORTED_MATRICES.get(frame.colorspace):
                 raise ClipError(f"FFmpeg cannot convert its colour matrix, {name}: encode it again as BT.709") from None
             raise
-        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        is_clear = has_alpha and not _is_opaque(plane)
-        image = on_black(_view(plane, "RGBA")) if is_clear else _view(plane, "RGBX")
+        if has_alpha and not _is_opaque(plane):
+            image = on_black(_view(plane, "RGBA"))
+        else:
+            image = _view(plane, "RGBX" if layout == "rgba" else "RGB")
         return image if self.turn is None else image.transpose(self.turn)
 
 

@@ -32,7 +32,7 @@ class _Linear(torch.autograd.Function):
 class LargeProducts(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.linear and not kwargs:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if args[2:] else None
             if x.ndim > 1 and x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= _LEAST_PRODUCTS:
                 return _Linear.apply(x.contiguous(), weight.contiguous(), bias)  # oneDNN is very slow on slices
         return function(*args, **kwargs or {})

@@ -2,6 +2,7 @@
 
 import struct
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,6 +13,7 @@ from tests.media import reference_frames
 from vqa_pipe.pipeline.core.errors import ClipError
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
+from vqa_pipe.pipeline.media.display import Display, Geometry
 
 H264 = "-c:v libx264 -pix_fmt yuv420p -g 5"
 
@@ -149,3 +151,12 @@ def test_deep_pictures_are_scaled_or_refused(tmp_path, pixels, expected):
     else:
         with pytest.raises(ClipError, match="32-bit"):
             levels(tmp_path, 1)
+
+
+@pytest.mark.parametrize("layout", ["yuv420p", "yuvj420p", "yuv422p", "yuv444p", "yuv420p10le", "nv12", "gray"])
+def test_a_picture_that_stays_in_ffmpegs_memory_has_its_usual_rgb(layout):
+    for shape in [(48, 64), (47, 64), (48, 65), (46, 70)]:
+        pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+        frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format=layout)
+        expected = frame.reformat(format="rgb24", interpolation="BICUBIC").to_ndarray()
+        assert np.array_equal(Display(Geometry(1, (0,) * 4)).picture(frame).convert("RGB"), expected)

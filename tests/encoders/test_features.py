@@ -203,17 +203,20 @@ def test_crop_equals_resize_then_centre_crop():
         found = crop(image, Preprocess(64, 56, interpolation, (), (), False))
         assert np.array_equal(found, expected), seed
     strip = Image.fromarray(np.repeat(np.array([[0, 200, 0]] * 2, np.uint8), 20_000, axis=1))
-    assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), (), False)), np.full((56, 56), 200))
+    assert np.array_equal(crop(strip, Preprocess(64, 56, "bilinear", (), (), False)), np.full((56, 56, 3), 200))
 
 
 def test_the_quick_crop_rounds_as_pillow_does():
+    means = []
     for seed in range(300):
         draw = random.Random(seed)
         pixels = np.random.default_rng(seed).integers(0, 256, (draw.randint(1, 400), draw.randint(1, 400), 3), np.uint8)
         steps = Preprocess(draw.choice([56, 57, 64]), 56, draw.choice(["bilinear", "bicubic"]), (), (), seed % 5 == 0)
         image = Image.fromarray(pixels).convert(mode := draw.choice(["RGB", "RGBX"]))
         errors = abs(np.array(quick_crop(image, steps), int) - crop(Image.fromarray(pixels), steps))
-        assert errors.max() <= 2 and errors.mean() < 0.06 and image.mode == mode, seed
+        assert errors.max() <= 2 and errors.mean() < 0.1 and image.mode == mode, seed
+        means.append(errors.mean())
+    assert np.mean(means) < 0.005
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_stories_that_follow_one_script_are_brought_into_step_and_others_stay():
 
 @pytest.mark.parametrize(("matching", "least", "most"), [(True, 0.95, 1), (False, 0, 0.6)])
 def test_mdam_finds_the_option_that_a_caption_repeats_within_a_few_steps(matching, least, most, store, tmp_path):
-    train(store, out=tmp_path, match_options=matching, **TINY["mdam"] | {"epochs": 4})
+    train(store, out=tmp_path, match_options=matching, **TINY["mdam"] | {"epochs": 4, "batch_size": 2})
     assert least <= evaluate(tmp_path)["by_type"]["captions"]["score"] <= most
 
 
