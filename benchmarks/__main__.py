@@ -23,6 +23,7 @@ CASES = {
     "released": released.released,
     "commands": commands.commands,
     "scaling": cluster.scaling,
+    "dask-cost": cluster.dask_cost,
     "many-clips": cluster.many_clips,
 }
 HUB_CASES = {name: getattr(hub_models, name) for name in ("dinov2", "siglip", "talk", "grid", "sentences")}

@@ -6,7 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,11 +22,14 @@ _LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.
 
 
 @contextmanager
-def dask_cluster(bench: Bench, workers: int) -> Iterator[tuple[Path, list[psutil.Process]]]:
-    """A scheduler and workers of one core each, as their file and their processes."""
+def dask_cluster(bench: Bench, workers: int, threads: int = 1) -> Iterator[tuple[Path, list[psutil.Process]]]:
+    """A scheduler and workers with cores of their own, as their file and their processes."""
     file, cores = bench.work / f"scheduler-{workers}.json", sorted(os.sched_getaffinity(0))
     file.unlink(missing_ok=True)
-    commands = [["scheduler", "--port=0"], *[["worker", "--nthreads=1", "--no-nanny", "--memory-limit=0"]] * workers]
+    commands = [
+        ["scheduler", "--port=0"],
+        *[["worker", f"--nthreads={threads}", "--no-nanny", "--memory-limit=0"]] * workers,
+    ]
     with ExitStack() as stack:
         processes = []
         for number, command in enumerate(commands):
@@ -33,32 +37,33 @@ def dask_cluster(bench: Bench, workers: int) -> Iterator[tuple[Path, list[psutil
             processes.append(stack.enter_context(psutil.Popen(arguments, stderr=subprocess.DEVNULL)))
             stack.callback(processes[-1].kill)
             if number:
-                processes[-1].cpu_affinity([cores[number - 1]])
+                processes[-1].cpu_affinity(cores[(number - 1) * threads : number * threads])
         with Client(scheduler_file=str(file), set_as_default=False) as client:
             client.wait_for_workers(workers)
         yield file, processes
 
 
-def scaling(bench: Bench) -> None:
-    root, out = workload(bench, "gifs"), bench.work / "scaling.zarr"
-    options = [f"--root={root}", f"--out={out}", f"--weights={bench.weights}", "--dataset=folder", "--device=cpu"]
-
-    def timed(*place: str) -> float:
-        shutil.rmtree(out, ignore_errors=True)
+def _timed(bench: Bench, root: Path, workers: int = 0, threads: int = 1) -> float:
+    """An extraction on new workers, or without Dask on two cores."""
+    shutil.rmtree(out := bench.work / "scaling.zarr", ignore_errors=True)
+    options = as_flags(dataset="folder", root=root, out=out, weights=bench.weights, device="cpu")
+    with dask_cluster(bench, workers, threads) if workers else nullcontext() as cluster:
         started = time.perf_counter()
-        run(*COMMAND, "extract", *options, *place)
+        run(*COMMAND, "extract", *options, f"--scheduler-file={cluster[0]}" if cluster else "--cores=2")
         return time.perf_counter() - started
 
-    def on_workers(workers: int) -> float:
-        with dask_cluster(bench, workers) as (file, _):
-            return timed(f"--scheduler-file={file}")
 
-    contenders = {
-        "1 worker": lambda: on_workers(1),
-        "2 workers": lambda: on_workers(2),
-        "no Dask, 2 cores": lambda: timed("--cores=2"),
-    }
-    bench.race("extract on new Dask workers of one core each: gifs", contenders)
+def scaling(bench: Bench) -> None:
+    timed = partial(_timed, bench, workload(bench, "gifs"))
+    bench.race(
+        "extract on Dask workers of one core each: gifs",
+        {"1 worker": partial(timed, 1), "2 workers": partial(timed, 2)},
+    )
+
+
+def dask_cost(bench: Bench) -> None:
+    timed = partial(_timed, bench, workload(bench, "wide-gifs"))
+    bench.race("extract on two cores: wide-gifs", {"no Dask": timed, "one Dask worker": partial(timed, 1, 2)})
 
 
 def many_clips(bench: Bench) -> None:

@@ -408,6 +408,14 @@ SPEC = ModelSpec(
             [({}, 0.4141)],
         ),
     },
-    architecture=("width", "frame_width", "heads", "attention_layers", "fusion_layers", "story_length"),
+    architecture=(
+        "width",
+        "frame_width",
+        "match_options",
+        "heads",
+        "attention_layers",
+        "fusion_layers",
+        "story_length",
+    ),
     preference=2,
 )

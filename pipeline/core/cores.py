@@ -26,4 +26,4 @@ def share_cores_politely() -> None:
     By default they spin for milliseconds, and beside other programs, take the core from the thread that they await.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
