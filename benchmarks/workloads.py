@@ -23,6 +23,7 @@ def _cut(bench: Bench, draw: random.Random, path: Path, frames: int, rate: int, 
     pan = f"crop=iw*0.8:ih*0.8:iw*0.1*(1+sin(n/{draw.uniform(5, 9):.3f})):ih*0.1*(1+cos(n/{draw.uniform(9, 17):.3f}))"
     graph = f"{source},trim=start={draw.uniform(0, 2):.2f},setpts=PTS-STARTPTS,fps={rate},{pan}"
     graph += f",hue=h={draw.uniform(-40, 40):.1f}+n/9,scale={size[0]}:{size[1]},setsar=1"
+    path.parent.mkdir(parents=True, exist_ok=True)  # subtitles are written beside it before it is made
     return partial(write_clip, path, graph, frames, rate)
 
 
