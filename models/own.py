@@ -78,10 +78,8 @@ class PaddedBatch:
         if text not in ("question", "option", "caption") or form not in ("ids", "word_vectors", "sentence_vectors"):
             raise AttributeError(f"a batch has no {name}")
         batch = self._batch
-        sentences = {"question": batch.questions, "option": batch.options, "caption": batch.cues and batch.cues.text}[
-            text
-        ]
-        rows = self._rows(sentences, form) if sentences else None
+        texts = {"question": batch.questions, "option": batch.options, "caption": batch.cues and batch.cues.text}
+        rows = self._rows(sentences, form) if (sentences := texts[text]) else None
         self.__dict__[name] = None if rows is None else self._for_each_question(text, rows)
         return self.__dict__[name]
 

@@ -60,9 +60,9 @@ def unusable(name: str, reason: str) -> InputError:
     import torch
 
     return InputError(
-        f"--device {name}: torch {torch.__version__} sees a GPU but cannot use it ({reason}). Install a build of torch "
-        "that suits the GPU and its driver; for a CUDA 12 driver or a V100, that is `pip install --force-reinstall "
-        "torch torchvision --index-url https://download.pytorch.org/whl/cu126`"
+        f"--device {name}: there is a GPU, but torch {torch.__version__} cannot use it ({reason}). "
+        "Install a build of torch that suits the GPU and its driver; for a CUDA 12 driver or a V100, that is "
+        "`pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126`"
     )
 
 

@@ -62,13 +62,11 @@ def _exact_crop(image: Image.Image, preprocess: Preprocess) -> Image.Image:
     (width, height, left, top), side = _geometry(image.size, preprocess), preprocess.crop
     method = Image.Resampling[preprocess.interpolation.upper()]
     kept = range(top, top + side), range(left, left + side)
-    if preprocess.resizer == "aliased":
-        return Image.fromarray(resize.without_antialiasing(np.asarray(image.convert("RGB")), (height, width), kept))
-    if preprocess.resizer == "int16":
-        pixels = resize.with_int16_weights(
-            np.asarray(image.convert("RGB")), (height, width), kept, preprocess.interpolation
-        )
-        return Image.fromarray(pixels)
+    if preprocess.resizer != "pillow":
+        arguments = np.asarray(image.convert("RGB")), (height, width), kept
+        if preprocess.resizer == "aliased":
+            return Image.fromarray(resize.without_antialiasing(*arguments))
+        return Image.fromarray(resize.with_int16_weights(*arguments, preprocess.interpolation))
     if height < width <= _MOST_ASPECT * preprocess.resize:
         # Pillow resizes a wide picture along its rows first, so only the columns that are kept need the second pass.
         columns = image.resize((width, image.height), method).crop((left, 0, left + side, image.height))

@@ -84,8 +84,8 @@ def doctor(
         log.info("Checking %s", name)
         devices.append(check := DeviceCheck(device=name, name="", problem=None, precisions=[], limits=[], training=[]))
         try:
-            if name != "cpu" and not torch.cuda.device_count():
-                raise unusable(name, "it was built without CUDA" if not torch.version.cuda else "CUDA does not start")
+            if name != "cpu" and not torch.cuda.device_count() and os.path.exists(_NVIDIA_DRIVER):
+                raise unusable(name, "CUDA does not start" if torch.version.cuda else "it was built without CUDA")
             chosen = choose_device(name)
         except InputError as error:
             check["problem"] = str(error)
