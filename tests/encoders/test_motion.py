@@ -135,7 +135,7 @@ def test_windows_follow_the_rule_under_any_sampling(video):
             str(video.parent),
             Clip("a", (video.name,)),
             rules,
-            lambda image, numbers: [np.asarray(image)[::20, ::20].astype(int)] * len(numbers),
+            lambda image, numbers: [np.asarray(image.convert("RGB"))[::20, ::20].astype(int)] * len(numbers),
             lambda _, forms: forms,
             threads=2,
         )
