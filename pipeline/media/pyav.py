@@ -32,7 +32,7 @@ class PyAVVideo:
 
     def __init__(self, path: str, heartbeat: Callable[[], None], threads: int = 1, keep: bool = False) -> None:
         """With `keep`, a small GIF's packets stay in memory, since finding them again costs a tenth of decoding."""
-        self._may_keep = keep and os.path.isfile(path) and os.path.getsize(path) <= _MOST_KEPT_BYTES
+        self._may_keep = keep
         self.path, self._heartbeat, self._threads, self._counted = path, heartbeat, threads, False
         with open_container(path) as container:
             candidates = [stream.index for stream in video_streams(container)]
@@ -53,9 +53,11 @@ class PyAVVideo:
             raise ClipError(TOO_LARGE)
         check_whole(self.path, container, stream, self._heartbeat)
         self.stream_index, self.geometry = index, Geometry.of(container, stream)
-        self._kept = list(container.demux(stream)) if self._may_keep and format_name(container) == "gif" else []
+        name = format_name(container)
+        keeps = self._may_keep and name == "gif" and os.path.getsize(self.path) <= _MOST_KEPT_BYTES
+        self._kept = list(container.demux(stream)) if keeps else []
         self.packets = Packets.read(container, stream, self._kept or container.demux(stream), self._heartbeat)
-        self._skipping, self._header_suffices = self.packets.skippable, format_name(container) in ("mov", "matroska")
+        self._skipping, self._header_suffices = self.packets.skippable, name in ("mov", "matroska")
         self.timeline = self.packets.forecast()
         return len(self.timeline) > 0
 

@@ -101,13 +101,13 @@ class Demo(TypedDict):
 def demo(out: str | os.PathLike[str] = "demo", device: str = "auto") -> Demo:
     """Render two small datasets into the folder `out`, extract them, train both models and write their pages."""
     top, started = Path(out), time.monotonic()
-    choose_device(device)
+    on_cpu = choose_device(device).type == "cpu"
     for part in (STORIES, CLIPS):
         if os.path.lexists(top / part.name) and not _manifest(top / part.name, part).exists():
             raise InputError(f"{top / part.name} is not the demo's, and is left as it is: name another --out")
     log.info("The demo uses the real %s (47 MB, downloaded once); extract's own default is ResNet-152.", BACKBONE)
     find_weights(BACKBONE)
-    with _trainers(device) as pool:
+    with _trainers(on_cpu) as pool:
         stores, jobs = [], []
         for part in (STORIES, CLIPS):
             stores.append(prepare(top, part, device))
@@ -155,9 +155,9 @@ def prepare(top: Path, part: DemoDataset, device: str) -> Extraction:
 
 
 @contextmanager
-def _trainers(device: str) -> Iterator[Executor]:
+def _trainers(on_cpu: bool) -> Iterator[Executor]:
     """Such small models gain nothing from several cores, so each gets a process with one."""
-    count = min(usable_cores(), _MOST_TRAINERS) if choose_device(device).type == "cpu" else 1
+    count = min(usable_cores(), _MOST_TRAINERS) if on_cpu else 1
     with ProcessPoolExecutor(count, get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)) as pool:
         try:
             yield pool
