@@ -24,7 +24,7 @@ lint: .venv/installed
 
 # What a stock PyTorch image lacks. Fetch it where there is a network, for the Python of the machine with the GPU.
 GPU_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-GPU_NEEDS := 'av>=18.1,<19' click cloudpickle 'cykooz.resizer<5' donfig google-crc32c joblib msgspec numcodecs safetensors xxhash 'zarr<4' \
+GPU_NEEDS := av click cloudpickle 'cykooz.resizer<5' donfig google-crc32c joblib msgspec numcodecs safetensors xxhash 'zarr<4' \
 	iniconfig pluggy pytest pytest-timeout
 
 gpu-wheels:

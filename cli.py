@@ -4,6 +4,7 @@ import atexit
 import gc
 import json
 import logging
+import os
 import re
 import signal
 import sys
@@ -525,10 +526,18 @@ def _fail(status: int, message: str) -> NoReturn:
     sys.exit(status)
 
 
+def _exit_quickly() -> None:
+    """Skip Python's last collection, which takes over half a second once torch is loaded."""
+    gc.freeze()
+    if "triton" in sys.modules:  # it would print a page about the objects that are left
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     # Libraries and a store's records are many lasting objects, which the collector would search again and again.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_exit_quickly)
     share_cores_politely()
     log = logging.getLogger("vqa_pipe")
     log.addHandler(logging.StreamHandler())

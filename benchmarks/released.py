@@ -12,6 +12,11 @@ from benchmarks.harness import COMMAND, Bench, flags
 from benchmarks.workloads import cached, workload
 
 RELEASE = "fb1cc8e"
+# These let it run with PyAV 19, and on builds of Python that have no `memfd_create`. It still writes the same.
+_PATCHES = {
+    "container.py": (', metadata_errors="replace"', ""),
+    "pool.py": ('sys.platform == "linux"', 'hasattr(os, "memfd_create")'),
+}
 
 
 def released_environment(folder: Path) -> dict[str, str]:
@@ -24,6 +29,9 @@ def released_environment(folder: Path) -> dict[str, str]:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(site / "vqa_pipe", filter="data")
         (site / "vqa_pipe/__init__.py").touch()  # so that it comes before an editable install
+        for name, (old, new) in _PATCHES.items():
+            path = site / "vqa_pipe/pipeline/video" / name
+            path.write_text(path.read_text().replace(old, new))
 
     return os.environ | {"PYTHONPATH": str(cached(folder / f"release-{RELEASE}", unpack))}
 

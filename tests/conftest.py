@@ -5,6 +5,9 @@ import pytest
 
 from benchmarks.media import make_gif
 from vqa_pipe.pipeline import extract
+from vqa_pipe.pipeline.core.hub import limit_timeout
+
+limit_timeout()  # the libraries that serve as references ask the Hub themselves
 
 # `make check` leaves these out, since they start many processes, train at length or run real weights.
 SLOW_FILES = [

@@ -53,7 +53,7 @@ def reference_frames(path, indices):
     else:
         width = round(width * first["aspect"])
     layout = "rgba" if first["alpha"] else "rgb24"
-    graph = f"select='{'+'.join(f'eq(n,{number})' for number in wanted)}',scale={width}:{height}"
+    graph = f"select='{'+'.join(f'eq(n,{number})' for number in wanted)}',scale={width}:{height}:in_chroma_loc=center"
     output = f"-map 0:{index} -vf {graph} -pix_fmt {layout} -fps_mode passthrough -f rawvideo -".split()
     data = run_ffmpeg("-i", f"file:{path}", *output).stdout
     frames = np.frombuffer(data, np.uint8).reshape(len(wanted), height, width, -1)

@@ -11,6 +11,14 @@ CONFIG = "config.json"
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
 _WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model.bin", "pytorch_model-*.bin"])
 _LAST_LAYERS = "[0-9]_*"
+_LONGEST_TIMEOUT_SECONDS = 24 * 60 * 60
+
+
+def limit_timeout() -> None:
+    """A huge HF_HUB_ETAG_TIMEOUT means that there is no limit, but the Hub's HTTP client overflows past 24 days."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
 
 
 def cached_file(repository: str, name: str, revision: str | None = None) -> str | None:
@@ -24,6 +32,7 @@ def hub_file(repository: str, name: str) -> str:
     """The path of a file in the Hub's cache. A cached file is used without a request, so that no network is needed."""
     from huggingface_hub import hf_hub_download
 
+    limit_timeout()
     return cached_file(repository, name) or hf_hub_download(repository, name)
 
 
@@ -80,6 +89,7 @@ def _snapshot(name: str, patterns: list[str]) -> Path:
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             super().__init__(*arguments, **keywords | {"delay": 3})
 
+    limit_timeout()
     repository, _, revision = name.partition("@")
     try:
         cached = cached_file(repository, CONFIG, revision or None)

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -22,6 +23,8 @@ _OPTIONS = {
 _GIF_OPTIONS = {"analyzeduration": "1"}  # its header says all, and FFmpeg would parse seconds of frames besides
 _HEADER_OPTIONS = {"codec_whitelist": "none", "analyzeduration": "1", "probesize": "32"}
 DECODER_OPTIONS = {"max_pixels": str(limits.FRAME_PIXELS)}
+# Tags need not be UTF-8. PyAV 18, which is the last for Python 3.11, must be told so.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _logging = threading.Lock()
 
 
@@ -36,7 +39,7 @@ def open_container(path: str, *, header_only: bool = False) -> Iterator[InputCon
                 raise ClipError("the file is empty")
         options = _OPTIONS | DECODER_OPTIONS | (_GIF_OPTIONS if start == b"GIF8" else {})
         options |= _HEADER_OPTIONS if header_only else {}
-        container = av.open(f"file:{os.path.abspath(path)}", options=options, metadata_errors="replace")
+        container = av.open(f"file:{os.path.abspath(path)}", options=options, **_ANY_TAGS)
     except (PermissionError, MemoryError) as error:
         raise ClipError(cause(error)) from None
     except (av.FFmpegError, OSError) as error:

@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 from av.container import InputContainer
+from av.filter import Graph
 from av.sidedata.sidedata import SideDataContainer
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
@@ -29,6 +30,8 @@ _TURNS = {
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
 TOO_LARGE = f"its frames have more than the limit of {limits.FRAME_PIXELS:,} pixels"
+# FFmpeg 9.1 changed this default. A video must give the same features whichever version a store is extended with.
+_CENTRED_COLOUR = "in_chroma_loc=center"
 _FORMATS_WITHOUT_ASPECT = frozenset({"mpegts", "mpeg", "mpegvideo", "m4v", "h264", "hevc", "flv"})
 _UNSUPPORTED_MATRICES = {
     8: "YCgCo",
@@ -50,7 +53,7 @@ class Geometry:
     @classmethod
     def of(cls, container: InputContainer, stream: VideoStream) -> "Geometry":
         name = format_name(container)
-        aspect = None if name in _FORMATS_WITHOUT_ASPECT else stream.sample_aspect_ratio or Fraction(1)
+        aspect = None if name in _FORMATS_WITHOUT_ASPECT else _pixel_aspect(stream)
         return cls(aspect, stated_crop(container, stream) if name in ("mov", "matroska") else (0, 0, 0, 0))
 
 
@@ -69,7 +72,7 @@ class Display:
 
     def decoded(self, packet: av.Packet, codec: av.VideoCodecContext) -> None:
         if self.geometry.pixel_aspect is None:
-            self._aspects[packet.pts] = codec.sample_aspect_ratio or Fraction(1)
+            self._aspects[packet.pts] = _pixel_aspect(codec)
 
     def see(self, frame: av.VideoFrame) -> None:
         """A turn inside the stream comes with one frame, and lasts. If it is sent again and again, it may also end."""
@@ -106,7 +109,8 @@ class Display:
                 plane = self._converter.reformat(frame, format=layout, interpolation="BICUBIC", threads=1).planes[0]
             else:
                 crop = "crop", f"{kept[0]}:{kept[1]}:{left}:{top}"
-                plane = _filtered(frame, crop, ("scale", f"{width}:{kept[1]}"), ("format", layout)).planes[0]
+                scale = "scale", f"{width}:{kept[1]}:{_CENTRED_COLOUR}"
+                plane = _filtered(frame, crop, scale, ("format", layout)).planes[0]
         except av.FFmpegError:
             if name := _UNSUPPORTED_MATRICES.get(frame.colorspace):
                 raise ClipError(f"FFmpeg cannot convert its colour matrix, {name}: encode it again as BT.709") from None
@@ -116,6 +120,11 @@ class Display:
         else:
             image = _view(plane, "RGBX" if layout == "rgba" else "RGB")
         return image if self.turn is None else image.transpose(self.turn)
+
+
+def _pixel_aspect(source: VideoStream | av.VideoCodecContext) -> Fraction:
+    stated = source.sample_aspect_ratio
+    return Fraction(stated.numerator, stated.denominator) if stated else Fraction(1)
 
 
 def _is_opaque(rgba: VideoPlane) -> bool:
@@ -128,8 +137,8 @@ def _view(plane: VideoPlane, mode: str) -> Image.Image:
 
 
 def _filtered(frame: av.VideoFrame, *filters: tuple[str, str]) -> av.VideoFrame:
-    """Unlike `reformat`, FFmpeg's scale filter knows where between the pixels the colour samples lie."""
-    graph = av.filter.Graph()
+    """Unlike `reformat`, FFmpeg's scale filter can be told where between the pixels the colour samples lie."""
+    graph = Graph()
     graph.threads = 1
     source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
     graph.link_nodes(source, *(graph.add(*step) for step in filters), graph.add("buffersink")).configure()

@@ -32,7 +32,7 @@ class Arrays:
 
 
 def _memory_file() -> IO[bytes]:
-    """Conda's builds of Python have no `memfd_create`, even on Linux."""
+    """Some builds of Python, such as conda's, have no `memfd_create`, even on Linux."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("frames"), "r+b")
     return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)

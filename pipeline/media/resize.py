@@ -55,7 +55,7 @@ def _blocks(length: int, size: int, kept: range, method: str, channels: int) -> 
     blocks = []
     for start in kept[::_BLOCK]:
         own = slice(start, min(start + _BLOCK, kept.stop))
-        first, last = taps[own].min(), taps[own].max()
+        first, last = int(taps[own].min()), int(taps[own].max())
         matrix = np.zeros((last + 1 - first, own.stop - start), np.float32)
         np.add.at(matrix, (taps[own] - first, np.arange(matrix.shape[1])[:, None]), weights[own])
         blocks.append((slice(first * channels, (last + 1) * channels), np.kron(matrix, np.eye(channels, dtype="f4"))))

@@ -20,7 +20,8 @@ def write_clip(path: Path, graph: str, frames: int, rate: int) -> None:
     with av.open(f"{graph},format={layout}", format="lavfi") as source, av.open(str(path), "w") as output:
         made, stream = source.streams.video[0], output.add_stream(codec, rate, options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = made.width, made.height, layout
+        given, encoder = made.codec_context, stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = given.width, given.height, layout
         for frame in islice(source.decode(made), frames):
             frame.pict_type = av.video.frame.PictureType.NONE  # the source marks every frame as a key frame
             output.mux(stream.encode(frame))

@@ -23,5 +23,5 @@ def store(tmp_path_factory):
 def trained(store, tmp_path_factory):
     """A finished MDAM run, which no test may change."""
     folder = tmp_path_factory.mktemp("run")
-    train(store, out=folder, **TINY["mdam"])
+    train(store, out=folder, cores=1, **TINY["mdam"])  # this may come before `_one_thread`
     return folder

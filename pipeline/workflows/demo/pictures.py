@@ -63,8 +63,8 @@ def write_video(path: Path, images: Sequence[Image.Image], rate: int) -> None:
     """Lossless, so that a picture that comes again is computed once, and the same bytes every time."""
     with av.open(str(path), "w", options={"fflags": "+bitexact"}) as container:
         stream = container.add_stream("ffv1", rate)
-        stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "bgra"
-        stream.thread_count = 1
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.thread_count = SIDE, SIDE, "bgra", 1
         for image in images:
             container.mux(
                 stream.encode(av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA"))[..., [2, 1, 0, 3]], "bgra"))
