@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from vqa_pipe.pipeline.core.cores import check_cores
 from vqa_pipe.pipeline.core.errors import InputError, flag
 from vqa_pipe.pipeline.core.records import STREAM_NAME, Decoder
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat, ColumnRole, PerSecond, StreamOptions
@@ -56,7 +57,7 @@ class Options(Struct, frozen=True, kw_only=True):
     out: str | None = None
     stream: str | None = None
     device: str = "auto"
-    cores: Positive | None = None
+    cores: int | None = None
     decoder: Decoder = "pyav"
     stages: str | tuple[str, ...] = _GROUPS
     limit: Positive | None = None
@@ -84,6 +85,7 @@ class Options(Struct, frozen=True, kw_only=True):
         return options
 
     def _check(self) -> None:
+        check_cores(self.cores)
         if not self.groups or not set(self.groups) <= set(_GROUPS):
             raise InputError(f"--stages takes {', '.join(_GROUPS)} or both, not {self.stages!r}")
         if self.stream is not None and not re.match(STREAM_NAME, self.stream):

@@ -134,14 +134,12 @@ def strip_markup(text: str) -> str:
 
 
 def _seconds(fields: tuple[str | None, ...], whole_milliseconds: bool) -> float:
-    import pysrt
-
     sign, hours, minutes, seconds, mark, digits = fields
     digits = digits or "0"
     dropped_zeros = whole_milliseconds and mark == "," and (len(digits) < 3 or digits == "1000")
     milliseconds = int(digits) if dropped_zeros else round(float(f"0.{digits}") * 1000)
-    time = pysrt.SubRipTime(int(hours or 0), int(minutes or 0), int(seconds or 0), milliseconds)
-    return time.ordinal / (-1000 if sign else 1000)
+    whole_seconds = 3600 * int(hours or 0) + 60 * int(minutes or 0) + int(seconds or 0)
+    return (1000 * whole_seconds + milliseconds) / (-1000 if sign else 1000)
 
 
 def _timed_blocks(lines: list[str]) -> Iterator[_Block]:

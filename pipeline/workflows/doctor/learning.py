@@ -1,6 +1,5 @@
 """A few training steps of each model on a device, beside the same steps in fp32 on the CPU."""
 
-import copy
 from collections.abc import Iterator
 from typing import TypedDict
 
@@ -68,10 +67,9 @@ def small_model(name: str) -> tuple[nn.Module, Recipe]:
 def check_learning(device: str) -> Iterator[LearningCheck]:
     hardware, exact = Hardware.choose(device, cache_gb=0), Hardware.choose("cpu", "fp32")
     for name in (name for name in NAMED_MODELS if MODELS[name].learns):
-        model, recipe = small_model(name)
-        expected, losses = _losses(model, recipe, exact), []
+        expected, losses = _losses(name, exact), []
         try:
-            losses = _losses(model, recipe, hardware)
+            losses = _losses(name, hardware)
             problem = None if losses[-1] < losses[0] else "its loss does not fall"
             if not np.allclose(losses, expected, 0, _MOST_DIFFERENCE * expected[0]):
                 problem = "its losses are not those of fp32 on the CPU; train with --precision fp32"
@@ -83,10 +81,10 @@ def check_learning(device: str) -> Iterator[LearningCheck]:
         )
 
 
-def _losses(model: nn.Module, recipe: Recipe, hardware: Hardware) -> list[float]:
-    batch, answers = made_up_batch()
+def _losses(name: str, hardware: Hardware) -> list[float]:
+    (model, recipe), (batch, answers) = small_model(name), made_up_batch()
     with hardware.running():
-        learner, batch = Learner(copy.deepcopy(model), recipe, hardware), batch.to(hardware.device)
+        learner, batch = Learner(model, recipe, hardware), batch.to(hardware.device)
         # A scaler skips steps until it has come down from its first, high scale.
         learner.scaler = torch.GradScaler(hardware.device.type, 256, enabled=learner.scaler.is_enabled())
         return [float(learner.step(batch, answers, "cross-entropy")) for _ in range(_STEPS)]
