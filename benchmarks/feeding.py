@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Bench
-from benchmarks.plain_loop import STEPS, Clips
+from benchmarks.plain_loop import STEPS, Clips, loader
 from benchmarks.workloads import cached, workload
 from vqa_pipe.pipeline import extract
 from vqa_pipe.pipeline.core.cores import usable_cores
@@ -58,7 +58,7 @@ def feeding(bench: Bench, names: Sequence[str] = ("wide-gifs", "clips", "jpegs")
         return _processor_seconds() - started
 
     def load(root) -> None:
-        for _ in torch.utils.data.DataLoader(Clips(root), None, num_workers=usable_cores()):
+        for _ in loader(root, usable_cores()):
             pass
 
     with _free_model(bench):

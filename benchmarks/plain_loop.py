@@ -53,6 +53,14 @@ class Clips(torch.utils.data.Dataset):
         return path.name, torch.stack([frame for file in files for frame in sample(file, path.is_dir())])
 
 
+def loader(root: Path, workers: int, pin_memory: bool = False) -> torch.utils.data.DataLoader:
+    """Its workers are forked. Under Python 3.14's default, they would spend seconds on importing torch again."""
+    context = "fork" if workers else None
+    return torch.utils.data.DataLoader(
+        Clips(root), None, num_workers=workers, pin_memory=pin_memory, multiprocessing_context=context
+    )
+
+
 @torch.inference_mode()
 def main(kind: str, root: str, weights: str, out: str) -> None:
     on_gpu = kind == "loader" and torch.cuda.is_available()
@@ -63,9 +71,7 @@ def main(kind: str, root: str, weights: str, out: str) -> None:
     model.eval().to(device, dtype)
     workers = len(os.sched_getaffinity(0)) if kind == "loader" else 0
     os.makedirs(out, exist_ok=True)
-    for name, frames in torch.utils.data.DataLoader(
-        Clips(Path(root)), batch_size=None, num_workers=workers, pin_memory=on_gpu
-    ):
+    for name, frames in loader(Path(root), workers, pin_memory=on_gpu):
         features = [model(batch.to(device, non_blocking=True).to(dtype)) for batch in frames.split(STEPS)]
         np.save(f"{out}/{name}.npy", torch.cat(features).cpu().numpy())
 
