@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -86,7 +87,7 @@ class FreeRequest(DecodeRequest):
 
 
 def main_process(bench: Bench) -> None:
-    """Processor time, from scanning the folder to the finished store. Copying and writing are in other threads."""
+    """From scanning the folder to the finished store. Copying and writing are not in the main thread."""
     clips = bench.count(3000)
     root = cached(
         bench.work / f"unread-gifs-{clips}", lambda to: [(to / f"{n}.gif").write_text(str(n)) for n in range(clips)]
@@ -97,7 +98,8 @@ def main_process(bench: Bench) -> None:
         _extract(bench, root)
         return clock() - started
 
-    contenders = {"all its threads": lambda: ours(time.process_time), "its main thread": lambda: ours(time.thread_time)}
+    clocks = {"elapsed": time.perf_counter, "all its threads": time.process_time, "its main thread": time.thread_time}
+    contenders = {name: partial(ours, clock) for name, clock in clocks.items()}
     decoders_find_us = mock.patch.dict(
         os.environ, PYTHONPATH=os.pathsep.join([os.getcwd(), os.getenv("PYTHONPATH", "")])
     )
