@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/vqa-pipe demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # The quick checks between commits.
 check: lint

@@ -27,7 +27,7 @@ def made_up_sentence(draw):
 @cache
 def spoken(sentence):
     """int16 samples at `RATE`. The voice's own randomness is off, so they are the same every time."""
-    from piper import SynthesisConfig
+    from piper_tts import SynthesisConfig
 
     chunks = _voice().synthesize(sentence, SynthesisConfig(noise_scale=0, noise_w_scale=0))
     return np.concatenate([chunk.audio_int16_array for chunk in chunks])
@@ -35,7 +35,7 @@ def spoken(sentence):
 
 @cache
 def _voice():
-    from piper import PiperVoice
+    from piper_tts import PiperVoice
 
     return PiperVoice.load(hub_file("rhasspy/piper-voices", VOICE), hub_file("rhasspy/piper-voices", f"{VOICE}.json"))
 

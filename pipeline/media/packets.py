@@ -72,11 +72,16 @@ class Packets:
 
     @property
     def shown_pts(self) -> np.ndarray:
-        return np.sort(self.rows["pts"][self.rows["shown"]])
+        return self._shown()["pts"]
+
+    def _shown(self) -> np.ndarray:
+        """The rows of the frames that are shown, in order of time."""
+        shown = self.rows.compress(self.rows["shown"])
+        order = shown["pts"].argsort(kind="stable")
+        return shown[order]
 
     def forecast(self) -> Timeline:
-        shown = self.rows[self.rows["shown"]]
-        shown = shown[np.argsort(shown["pts"], kind="stable")]
+        shown = self._shown()
         return self.timeline(
             [None if pts == _NO_TIME else pts for pts in shown["pts"].tolist()], shown["duration"].tolist()
         )

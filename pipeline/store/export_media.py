@@ -84,5 +84,6 @@ def write_subtitles(folder: Path, store: Store, names: dict[str, str]) -> dict[s
         ]
         path = folder / f"{stem if uses[stem.casefold()] == 1 else names[clip]}.srt"
         path.parent.mkdir(parents=True, exist_ok=True)
-        pysrt.SubRipFile(items).save(path, encoding="utf-8", eol="\n")
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            pysrt.SubRipFile(items).write_into(file, eol="\n")
     return left_out
