@@ -1,3 +1,5 @@
+# .venv is made with the Python that .python-version names, if that is installed and PYTHON is not given.
+VENV_PYTHON := $(or $(PYTHON),$(shell command -v python$$(cat .python-version)),python3)
 PYTHON ?= python3
 BIN := .venv/bin
 
@@ -43,6 +45,6 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check
 
 .venv/installed: pyproject.toml
-	test -d .venv || $(PYTHON) -m venv .venv
+	test -d .venv || $(VENV_PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
