@@ -22,6 +22,7 @@ from vqa_pipe.pipeline.training.own_models import identity, own_class
 from vqa_pipe.pipeline.training.recipe import MODELS, resolve_recipe
 from vqa_pipe.pipeline.training.tasks import load_task
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="its fake tensors need a CUDA driver")
 CASES = [
     (name, variant, kind)
     for name, spec in MODELS.items()

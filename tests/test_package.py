@@ -58,3 +58,10 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert done.stdout.startswith(str(site / "vqa_pipe/cli.py"))
     assert (site / "bin/vqa-pipe").exists()
     assert not (site / "models").exists()
+
+
+def test_a_huge_timeout_for_the_hub_still_lets_a_file_be_fetched(tmp_path):
+    script = "from vqa_pipe.pipeline.core.hub import hub_file; print(hub_file('timm/resnet18.a1_in1k', 'config.json'))"
+    environment = os.environ | {"HF_HUB_ETAG_TIMEOUT": str(10**9), "HF_HUB_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.startswith(str(tmp_path)), done.stderr
