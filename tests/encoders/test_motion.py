@@ -179,4 +179,4 @@ def test_memory_does_not_grow_with_the_video(tmp_path):
             dataset="folder", root=root, out=root / "s", backbone=tmp_path / "model", fps=1, window_stride=1
         )
         peaks.append(peak_memory(*COMMAND, "extract", *options))
-    assert peaks[1] - peaks[0] < 150e6
+    assert peaks[1] - peaks[0] < 300e6  # peaks vary by up to 200 MB, and keeping the windows would add 760
