@@ -69,7 +69,7 @@ class SentencePlan:
 
     def complete(self, options: Options) -> SentenceVectors:
         if not self._is_complete:
-            rows, missing = self._known.rows(self._hashes), self.missing
+            missing = np.flatnonzero((rows := self._known.rows(self._hashes)) < 0)
             new = self._encode(missing, options) if len(missing) else self._known.vectors[:0]
             vectors: np.ndarray = np.empty((len(rows), new.shape[1]), new.dtype)
             vectors[missing] = new
@@ -88,15 +88,13 @@ class SentencePlan:
         if sha256(folder := model_folder(model.source)) != model.weights_sha256:
             raise InputError(f"{model.source} no longer holds the model that the store's vectors were made with")
         device = choose_device("auto" if options.names_a_cluster else options.device.partition(",")[0].strip())
-        sentences = [everything[number] for number in numbers]
-        dtype = np.dtype(np.float32 if model.precision == "fp32" else np.float16)
-        vectors: np.ndarray = np.empty((0, 0))
+        sentences, vectors = [everything[number] for number in numbers], np.empty((0, 0))
         batches = encode_sentences(folder, sentences, model.precision, device, options.cores or usable_cores())
         try:
             with FrameProgress(len(numbers), 0, options.progress, "sentences") as progress, np.errstate(over="ignore"):
                 for rows, batch in batches:
                     if not len(vectors):
-                        vectors = np.empty((len(numbers), batch.shape[1]), dtype)
+                        vectors = np.empty((len(numbers), batch.shape[1]), "f4" if model.precision == "fp32" else "f2")
                     vectors[rows] = batch
                     progress.advance(len(rows), 0)
         except RuntimeError as error:  # how torch reports a device's faults
