@@ -380,7 +380,7 @@ def predict(run: str, as_json: bool, **options: Any) -> None:
 
     Example: vqa-pipe predict runs/movieqa-mdam --format movieqa --out answers.txt
     """
-    from vqa_pipe.pipeline.evaluation.evaluate import predict
+    from vqa_pipe.pipeline.evaluation.predict import predict
 
     _finish(result := predict(run, **options), _for_each_run(result, score_lines.prediction_lines), as_json)
 

@@ -23,11 +23,11 @@ from benchmarks.careful import CarefulMDAM, CarefulSTA
 from benchmarks.literal import LiteralMDAM, LiteralSTA, pad
 from benchmarks.stand_ins import stand_in_store
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import shuffled_batches
 from vqa_pipe.pipeline.training.dataset import collate
 from vqa_pipe.pipeline.training.hardware import Hardware
 from vqa_pipe.pipeline.training.loop import Trainer
+from vqa_pipe.pipeline.training.losses import LOSSES
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.tasks import load_task
 

@@ -1,15 +1,19 @@
-"""What training, evaluation and the pages need to know of a model."""
+"""What training, evaluation and the pages need to know of a model. Importing this does not import torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
-from torch import Tensor, nn
 
-from vqa_pipe.models.layers import WordVectors
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from vqa_pipe.models.layers import WordVectors
 
 AnswerKind = Literal["choice", "count", "word"]
+OwnModel = str | type  # `file.py:Class`, `package.module:Class`, or the class of a `torch.nn.Module`
+OwnModels = OwnModel | Sequence[OwnModel] | None
 StoryMode = Literal["merge", "even", "first", "all"]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Size = Annotated[int, Meta(ge=1, le=16_384)]
@@ -84,7 +88,7 @@ class Shapes(NamedTuple):
 class Phase(NamedTuple):
     """Some epochs with one loss. A later phase starts from the best checkpoint so far, with a new optimiser."""
 
-    loss: str  # a name in `training.answers.LOSSES`
+    loss: str  # a name in `training.losses.LOSSES`
     learning_rate: float
     epochs: range  # counted from 1
 
@@ -110,11 +114,11 @@ class ModelSpec(Generic[R]):
     default: Mapping[str, Any] = field(default_factory=dict)  # what the default recipe changes
     variants: Mapping[str, tuple[str, ...]]  # `full` is the default. `training.dataset` explains the inputs of each
     answer_kinds: tuple[AnswerKind, ...]
-    build: Callable[[R, Shapes, WordVectors], nn.Module]  # a network from a `Batch` to an `Output`
+    build: Callable[[R, Shapes, "WordVectors"], "nn.Module"]  # a network from a `Batch` to an `Output`
     phases: Callable[[R, AnswerKind], list[Phase]] = one_phase
     # From the attention maps of a batch of one question, and the option that was chosen, to what the pages draw:
     # weights over the slots under any names, and under `words`, over the words of the question and the option.
-    attention: Callable[[dict[str, Tensor], int], dict[str, Tensor]] = lambda maps, option: {}
+    attention: Callable[[dict[str, "Tensor"], int], dict[str, "Tensor"]] = lambda maps, option: {}
     ablations: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # rows of `ablate`; by default, variants
     published: Mapping[str, Published] = field(default_factory=dict)  # by benchmark
     architecture: tuple[str, ...] = ()  # the settings that make it the paper's model, however it was trained

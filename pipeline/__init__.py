@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.evaluation.compare import compare as compare
     from vqa_pipe.pipeline.evaluation.ensemble import ensemble as ensemble
     from vqa_pipe.pipeline.evaluation.evaluate import evaluate as evaluate
-    from vqa_pipe.pipeline.evaluation.evaluate import predict as predict
+    from vqa_pipe.pipeline.evaluation.predict import predict as predict
     from vqa_pipe.pipeline.extraction.extract import extract as extract
     from vqa_pipe.pipeline.report.inspect import inspect as inspect
     from vqa_pipe.pipeline.report.runs import write_report as write_report
@@ -47,7 +47,7 @@ _MODULES = {
     "train": "training.train",
     "evaluate": "evaluation.evaluate",
     "compare": "evaluation.compare",
-    "predict": "evaluation.evaluate",
+    "predict": "evaluation.predict",
     "ensemble": "evaluation.ensemble",
     "ablate": "workflows.ablate",
     "QuestionDataset": "training.dataset",

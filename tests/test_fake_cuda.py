@@ -15,9 +15,9 @@ from vqa_pipe.pipeline.encoders.encoder import Backbone
 from vqa_pipe.pipeline.encoders.networks import Networks
 from vqa_pipe.pipeline.encoders.precision import PLAIN_FP32, fallback_modes
 from vqa_pipe.pipeline.training.answerer import Answerer
-from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.batches import load
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.losses import LOSSES
 from vqa_pipe.pipeline.training.own_models import identity, own_class
 from vqa_pipe.pipeline.training.recipe import MODELS, resolve_recipe
 from vqa_pipe.pipeline.training.tasks import load_task

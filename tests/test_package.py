@@ -33,6 +33,15 @@ def test_a_run_with_nothing_to_do_loads_no_model(tmp_path, tiny):
     assert imported_by("extract", *flags(**options)) & {"zarr", "torch", "spacy"} == {"zarr"}
 
 
+def test_scoring_files_of_predictions_loads_no_torch(tmp_path):
+    make_gif(tmp_path / "v/a.gif")
+    (tmp_path / "v/questions.csv").write_text("id,video,question,answer,split\nq,a.gif,What?,noise,test\n")
+    store = extract("folder", root=tmp_path / "v", out=tmp_path / "s", stages="text").store
+    (file := tmp_path / "p.jsonl").write_text('{"id": "q", "prediction": "noise"}')
+    for command in (["evaluate", file], ["compare", file, file]):
+        assert imported_by(*command, "--store", store) & {"numpy", "torch"} == {"numpy"}
+
+
 def test_every_package_is_listed():
     listed = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {path.parent.relative_to(CHECKOUT) for source in SOURCES for path in (CHECKOUT / source).rglob("*.py")}

@@ -7,6 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from vqa_pipe.models.spec import OwnModels
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.datasets.conventions import reported_types
@@ -17,7 +18,6 @@ from vqa_pipe.pipeline.evaluation.scores import Scored
 from vqa_pipe.pipeline.evaluation.subjects import score_all
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
 from vqa_pipe.pipeline.training.answers import Metric
-from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.tasks import videos_of
 
 

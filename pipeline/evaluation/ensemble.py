@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import optuna
 
+from vqa_pipe.models.spec import OwnModels
 from vqa_pipe.pipeline.core.atomic import write_bytes
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.outputs import check_out
@@ -19,7 +20,6 @@ from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import read_json, write_json
 from vqa_pipe.pipeline.training.jobs import ValidationScore, validation_score
-from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs, holds_only_hidden_files
 from vqa_pipe.pipeline.training.seen import Seen
 

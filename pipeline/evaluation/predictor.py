@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from vqa_pipe.models.spec import Recipe
+from vqa_pipe.models.spec import OwnModels, Recipe
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store, open_store
 from vqa_pipe.pipeline.training.answerer import Answerer, check_inputs
 from vqa_pipe.pipeline.training.answers import AnswerSpace
 from vqa_pipe.pipeline.training.files import Versioned, read_json
-from vqa_pipe.pipeline.training.own_models import OwnModels
+from vqa_pipe.pipeline.training.inputs import data_fingerprint
 from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import ENSEMBLE, SEEN, Run, find_runs
 from vqa_pipe.pipeline.training.seen import Scorable, Seen
-from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task
+from vqa_pipe.pipeline.training.tasks import Task, load_task
 
 log = logging.getLogger(__name__)
 

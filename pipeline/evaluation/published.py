@@ -1,19 +1,13 @@
 """The papers' own scores, for runs that can be compared with them."""
 
-from typing import TypedDict
-
 import msgspec
 
 from vqa_pipe.models.spec import Recipe
+from vqa_pipe.pipeline.evaluation.scores import PaperScore
 from vqa_pipe.pipeline.store.reader import Store
 from vqa_pipe.pipeline.training.recipe import MODELS, resolve_recipe
 
 _GLOVE_WIDTH = 300
-
-
-class PaperScore(TypedDict):
-    score: float
-    note: str
 
 
 def published(store: Store, recipe: Recipe) -> PaperScore | None:

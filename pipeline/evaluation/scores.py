@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.datasets.conventions import reported_types
 from vqa_pipe.pipeline.datasets.tables import column_name
-from vqa_pipe.pipeline.evaluation.baselines import baselines
 from vqa_pipe.pipeline.evaluation.intervals import interval
-from vqa_pipe.pipeline.evaluation.predictor import Predictor
-from vqa_pipe.pipeline.evaluation.published import PaperScore, published
-from vqa_pipe.pipeline.store.reader import Store, StoreLike
-from vqa_pipe.pipeline.training.answers import AnswerSpace, Metric, best_answers
+from vqa_pipe.pipeline.store.reader import Store
+from vqa_pipe.pipeline.training.answers import AnswerSpace, Metric
 from vqa_pipe.pipeline.training.tasks import Task
+
+if TYPE_CHECKING:
+    from vqa_pipe.pipeline.evaluation.predictor import Predictor
 
 
 class Score(TypedDict):
@@ -35,6 +35,11 @@ class Score(TypedDict):
     baselines: dict[str, float]
     strongest_baseline: str
     clears_baseline: bool
+
+
+class PaperScore(TypedDict):
+    score: float
+    note: str
 
 
 class Unreadable(TypedDict):
@@ -152,41 +157,9 @@ class Scored(NamedTuple):
     result: Evaluation
     store: Store
     each: PerQuestion
-    predictor: Predictor | None  # None for a file
+    predictor: "Predictor | None"  # None for a file
 
 
 def lost_questions(store: Store, task: Task, split: str) -> list[Question]:
     present = {question.id for question in store.questions()}
     return [q for q in store.questions(True) if (q.task, q.split) == (task.name, split) and q.id not in present]
-
-
-def score(predictor: Predictor, split: str, store: StoreLike, device: str) -> Scored:
-    opened, task = predictor.task(store)
-    scored = "val" if split == "test" and not task.labelled("test") else split
-    seen, scorable = predictor.scorable(opened, task, scored)
-    questions, recipe = scorable.questions, predictor.recipes[0]
-    answers, predictions = predictor.predictions(opened, task, questions, device)
-    decided = answers.decide(predictions, questions).tolist()
-    each = PerQuestion(
-        answers,
-        questions,
-        lost_questions(opened, task, scored),
-        [answers.classes[number] for number in decided] if answers.kind == "word" else decided,
-        answers.per_question_scores(predictions, answers.targets(questions)),
-        best_answers(predictions).sum(1) > 1,
-        np.array(scorable.overlapping),
-        baselines(answers, seen.train, questions),
-    )
-    papers = [published(opened, member) for member in predictor.recipes]
-    result = each.evaluation(
-        run=str(predictor.folder),
-        split=scored,
-        model=recipe.title,
-        variant=recipe.variant,
-        streams=[stream.name for stream in opened.selected],
-        members=len(predictor.recipes),
-        excluded=scorable.excluded,
-        paper=papers[0] if split == "test" and papers.count(papers[0]) == len(papers) else None,
-        note=None if scored == split else "test has no labelled questions here, so this is validation",
-    )
-    return Scored(result, opened, each, predictor)

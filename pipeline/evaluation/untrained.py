@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vqa_pipe.models.spec import Recipe
+from vqa_pipe.models.spec import OwnModels, Recipe
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store
 from vqa_pipe.pipeline.training.answerer import Answerer, check_inputs
 from vqa_pipe.pipeline.training.answers import AnswerSpace
-from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.recipe import MODELS, resolve_recipe
 from vqa_pipe.pipeline.training.seen import Seen
 from vqa_pipe.pipeline.training.tasks import Task, load_task, task_names

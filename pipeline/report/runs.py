@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from matplotlib.colors import TABLEAU_COLORS
 
+from vqa_pipe.models.spec import OwnModels
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.datasets.manifest import AnswerFormat
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
 from vqa_pipe.pipeline.evaluation.compare import comparison
-from vqa_pipe.pipeline.evaluation.evaluate import prediction
+from vqa_pipe.pipeline.evaluation.predict import prediction
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
 from vqa_pipe.pipeline.evaluation.scores import Scored
 from vqa_pipe.pipeline.evaluation.subjects import score_all
@@ -24,7 +25,6 @@ from vqa_pipe.pipeline.report.pictures import slot_pictures
 from vqa_pipe.pipeline.report.score_lines import difference_cells, verdict
 from vqa_pipe.pipeline.store.pictures import DatasetRoot
 from vqa_pipe.pipeline.store.reader import Store, StoreLike
-from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.recipe import inputs_of
 from vqa_pipe.pipeline.training.runs import Epoch
 

@@ -8,7 +8,7 @@ from vqa_pipe.pipeline.report.lines import columns, first_lines
 if TYPE_CHECKING:
     from vqa_pipe.pipeline.evaluation.compare import Comparison, Difference
     from vqa_pipe.pipeline.evaluation.ensemble import Ensemble
-    from vqa_pipe.pipeline.evaluation.evaluate import PredictionFile
+    from vqa_pipe.pipeline.evaluation.predict import PredictionFile
     from vqa_pipe.pipeline.evaluation.scores import Evaluation, Score
     from vqa_pipe.pipeline.training.jobs import ValidationScore
     from vqa_pipe.pipeline.training.train import Training

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from vqa_pipe.models.layers import Standardize, WordVectors
 from vqa_pipe.models.own import OwnRecipe
-from vqa_pipe.models.spec import Recipe, Shapes
+from vqa_pipe.models.spec import OwnModels, Recipe, Shapes
 from vqa_pipe.pipeline.core.errors import InputError, cause
 from vqa_pipe.pipeline.core.records import SPEECH, FrameSettings, Question
 from vqa_pipe.pipeline.store.format import SentenceGroup
@@ -22,9 +22,10 @@ from vqa_pipe.pipeline.training.batches import load, story_batches
 from vqa_pipe.pipeline.training.dataset import QuestionDataset
 from vqa_pipe.pipeline.training.files import Versioned, read_tensors, write_tensors
 from vqa_pipe.pipeline.training.hardware import Hardware
-from vqa_pipe.pipeline.training.own_models import OwnModels, class_for
+from vqa_pipe.pipeline.training.inputs import sentence_encoders
+from vqa_pipe.pipeline.training.own_models import class_for
 from vqa_pipe.pipeline.training.recipe import MODELS, AnyRecipe, inputs_of, reads_dialogue
-from vqa_pipe.pipeline.training.tasks import Task, sentence_encoders
+from vqa_pipe.pipeline.training.tasks import Task
 from vqa_pipe.pipeline.training.vocabulary import Vocabulary
 
 _STANDARDIZE_STORIES = 512

@@ -1,20 +1,19 @@
-"""The three kinds of answer: how each is learned, decided and scored."""
+"""The three kinds of answer: how each is decided and scored."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from msgspec import Struct
-from torch import Tensor
 
 from vqa_pipe.models.spec import AnswerKind
 from vqa_pipe.pipeline.core.hashing import fingerprint
 from vqa_pipe.pipeline.core.records import Question
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Metric = Literal["accuracy", "mse"]
-Loss = Callable[[Tensor, Tensor], Tensor]
 _TIE = 1e-5  # equal options can differ by this share, because a matrix product rounds each row differently
 _HIGHEST_COUNT = 10  # TGIF-QA's; a dataset that counts further raises it
 
@@ -58,7 +57,7 @@ class AnswerSpace(Struct, frozen=True):
         numbers: dict[object, int] = {word: number for number, word in enumerate(self.classes)}
         return np.array([numbers.get(question.answer, -1) for question in questions], np.int64)
 
-    def predictions(self, scores: Tensor) -> Tensor:
+    def predictions(self, scores: "Tensor") -> "Tensor":
         return scores if self.kind == "count" else scores.softmax(1)
 
     def counts(self, predictions: np.ndarray) -> np.ndarray:
@@ -93,17 +92,3 @@ class AnswerSpace(Struct, frozen=True):
     def cost(self, metric: float) -> float:
         """The metric, with its sign chosen so that less is better."""
         return metric if self.kind == "count" else -metric
-
-
-def _margins(scores: Tensor, targets: Tensor) -> Tensor:
-    """max(0, 1 + wrong - right) for each wrong option, and 0 for the right one."""
-    right = targets[:, None]
-    return (1 + scores - scores.gather(1, right)).relu().scatter(1, right, 0.0)
-
-
-LOSSES: dict[str, Loss] = {
-    "cross-entropy": F.cross_entropy,
-    "categorical-hinge": lambda scores, targets: _margins(scores, targets).amax(1).mean(),
-    "pairwise-hinge": lambda scores, targets: _margins(scores, targets).sum(1).mean(),
-    "squared-error": lambda scores, targets: torch.mean((scores[:, 0] - targets) ** 2),
-}

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from vqa_pipe.pipeline.core.atomic import replacing, write_bytes
 from vqa_pipe.pipeline.core.errors import InputError, cause
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT_VERSION = 2
 T = TypeVar("T")
@@ -25,7 +26,9 @@ def write_json(path: Path, value: Versioned) -> None:
     write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-def write_tensors(path: Path, description: Versioned, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, description: Versioned, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors.torch import save_file
+
     on_host, storages = {}, set()
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory, as tied weights do
         tensor = tensor.detach().cpu().contiguous()
@@ -63,7 +66,7 @@ def read_description(path: Path, kind: type[T]) -> T:
         return _decode(path, (file.metadata() or {})["vqa-pipe"], kind)
 
 
-def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, Tensor]]:
+def read_tensors(path: Path, kind: type[T]) -> tuple[T, dict[str, "Tensor"]]:
     with reading(path), safe_open(path, "pt") as file:
         description, names = _decode(path, (file.metadata() or {})["vqa-pipe"], kind), file.keys()
         return description, {name: file.get_tensor(name) for name in names}

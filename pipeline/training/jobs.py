@@ -8,18 +8,19 @@ from typing import NotRequired, TypedDict, cast
 
 import torch
 
-from vqa_pipe.models.spec import Recipe
+from vqa_pipe.models.spec import OwnModel, Recipe
 from vqa_pipe.pipeline.core.context import task_context
 from vqa_pipe.pipeline.core.cores import usable_cores
 from vqa_pipe.pipeline.core.errors import Stopped
 from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.training.answers import Metric
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.inputs import data_fingerprint
 from vqa_pipe.pipeline.training.loop import Trainer
-from vqa_pipe.pipeline.training.own_models import OwnModel, own_class
+from vqa_pipe.pipeline.training.own_models import own_class
 from vqa_pipe.pipeline.training.runs import Epoch, Run, RunSettings
 from vqa_pipe.pipeline.training.seen import Seen
-from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task
+from vqa_pipe.pipeline.training.tasks import Task, load_task
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from vqa_pipe.models.batch import Batch
 from vqa_pipe.models.spec import Recipe
-from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.losses import LOSSES
 
 
 class Learner:

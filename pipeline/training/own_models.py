@@ -4,7 +4,6 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module, util
@@ -14,12 +13,11 @@ from types import ModuleType
 from torch import nn
 
 from vqa_pipe.models.own import OwnRecipe
+from vqa_pipe.models.spec import OwnModel, OwnModels
 from vqa_pipe.pipeline.core.errors import InputError, cause
 from vqa_pipe.pipeline.core.hashing import fingerprint
 
 log = logging.getLogger(__name__)
-OwnModel = str | type[nn.Module]  # `file.py:Class`, `package.module:Class`, or the class
-OwnModels = OwnModel | Sequence[OwnModel] | None
 
 
 def is_own(model: object) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-from vqa_pipe.models.spec import ModelSpec
+from vqa_pipe.models.spec import ModelSpec, OwnModel
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import DEFAULT_STREAM
 from vqa_pipe.pipeline.executors.executor import PoolExecutor, Result, Work
@@ -19,11 +19,12 @@ from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, find_store
 from vqa_pipe.pipeline.training.alignment import samples_at_cues
 from vqa_pipe.pipeline.training.answerer import check_inputs
+from vqa_pipe.pipeline.training.inputs import data_fingerprint
 from vqa_pipe.pipeline.training.jobs import TrainingJob
-from vqa_pipe.pipeline.training.own_models import OwnModel, identity, is_own, own_class, portable
+from vqa_pipe.pipeline.training.own_models import identity, is_own, own_class, portable
 from vqa_pipe.pipeline.training.recipe import MODELS, NAMED_MODELS, OWN, inputs_of, model_spec, resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run, RunSettings
-from vqa_pipe.pipeline.training.tasks import Task, data_fingerprint, load_task, on_training_videos, task_names
+from vqa_pipe.pipeline.training.tasks import Task, load_task, on_training_videos, task_names
 
 log = logging.getLogger(__name__)
 _HANDOVER_SECONDS = 120  # a worker that has retired, or whose command was killed, stops within one batch

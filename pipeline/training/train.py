@@ -6,10 +6,10 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypedDict
 
+from vqa_pipe.models.spec import OwnModel
 from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.store.reader import StoreLike
 from vqa_pipe.pipeline.training.jobs import TrainedRun, TrainingJob
-from vqa_pipe.pipeline.training.own_models import OwnModel
 from vqa_pipe.pipeline.training.planner import Planner, folder_name
 from vqa_pipe.pipeline.training.tasks import task_names
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, TypedDict
 
+from vqa_pipe.models.spec import OwnModel
 from vqa_pipe.pipeline.core.errors import InputError, flag
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
-from vqa_pipe.pipeline.evaluation.published import PaperScore
-from vqa_pipe.pipeline.evaluation.scores import Evaluation, score
+from vqa_pipe.pipeline.evaluation.run_scores import score
+from vqa_pipe.pipeline.evaluation.scores import Evaluation, PaperScore
 from vqa_pipe.pipeline.executors.place import Place
 from vqa_pipe.pipeline.report.lines import columns
 from vqa_pipe.pipeline.report.score_lines import figure, question_counts, strongest_baseline
 from vqa_pipe.pipeline.store.reader import Store, StoreLike, open_store
 from vqa_pipe.pipeline.training.answers import Metric
 from vqa_pipe.pipeline.training.jobs import TrainingJob
-from vqa_pipe.pipeline.training.own_models import OwnModel
 from vqa_pipe.pipeline.training.planner import Planner, folder_name
 
 

@@ -12,12 +12,13 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from vqa_pipe.models.spec import OwnModels
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import FrameSettings
 from vqa_pipe.pipeline.datasets.videos import SUBTITLE_SUFFIXES
 from vqa_pipe.pipeline.encoders.weights import sha256
 from vqa_pipe.pipeline.evaluation.attention import Explanation, explain
-from vqa_pipe.pipeline.evaluation.evaluate import Prediction, prediction
+from vqa_pipe.pipeline.evaluation.predict import Prediction, prediction
 from vqa_pipe.pipeline.evaluation.predictor import Predictor, finite
 from vqa_pipe.pipeline.evaluation.untrained import is_untrained, predictors_at
 from vqa_pipe.pipeline.extraction.extract import extract
@@ -27,7 +28,6 @@ from vqa_pipe.pipeline.store.reader import Store, open_store
 from vqa_pipe.pipeline.text import vectors
 from vqa_pipe.pipeline.training.answerer import CheckpointMetadata
 from vqa_pipe.pipeline.training.files import read_description
-from vqa_pipe.pipeline.training.own_models import OwnModels
 from vqa_pipe.pipeline.training.recipe import inputs_of, reads_dialogue
 
 log = logging.getLogger(__name__)

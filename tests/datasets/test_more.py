@@ -12,7 +12,8 @@ from tests.layouts import make_movieqa
 from vqa_pipe.pipeline import InputError, extract, open_store
 from vqa_pipe.pipeline.datasets import scan
 from vqa_pipe.pipeline.datasets.manifest import load_manifest
-from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
+from vqa_pipe.pipeline.evaluation.predict import predict
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.train import train
 

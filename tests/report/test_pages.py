@@ -20,7 +20,8 @@ from benchmarks.media import make_gif, write_srt
 from tests.media import reference_frames
 from tests.reference import run
 from vqa_pipe.pipeline import InputError, ask, extract, inspect, write_report
-from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
+from vqa_pipe.pipeline.evaluation.predict import predict
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.runs import Run
 from vqa_pipe.pipeline.training.train import train

@@ -14,8 +14,9 @@ from vqa_pipe.cli import cli
 from vqa_pipe.pipeline.core.errors import InputError
 from vqa_pipe.pipeline.core.records import Question
 from vqa_pipe.pipeline.evaluation.ensemble import ensemble, mixing_weights
-from vqa_pipe.pipeline.evaluation.evaluate import evaluate, predict
+from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.evaluation.intervals import interval
+from vqa_pipe.pipeline.evaluation.predict import predict
 from vqa_pipe.pipeline.evaluation.published import published
 from vqa_pipe.pipeline.training.answerer import Answerer
 from vqa_pipe.pipeline.training.answers import AnswerSpace

@@ -22,8 +22,8 @@ from vqa_pipe.pipeline.datasets.manifest import load_manifest
 from vqa_pipe.pipeline.encoders.resnet import onednn
 from vqa_pipe.pipeline.evaluation.evaluate import evaluate
 from vqa_pipe.pipeline.training import loop
-from vqa_pipe.pipeline.training.answers import LOSSES
 from vqa_pipe.pipeline.training.hardware import Hardware
+from vqa_pipe.pipeline.training.losses import LOSSES
 from vqa_pipe.pipeline.training.products import LargeProducts
 from vqa_pipe.pipeline.training.recipe import resolve_recipe
 from vqa_pipe.pipeline.training.runs import Run

@@ -18,7 +18,8 @@ from vqa_pipe.pipeline.core.devices import choose_device
 from vqa_pipe.pipeline.core.errors import InputError, Stopped, cause
 from vqa_pipe.pipeline.encoders.encoder import find_weights
 from vqa_pipe.pipeline.evaluation.predictor import Predictor
-from vqa_pipe.pipeline.evaluation.scores import Evaluation, score
+from vqa_pipe.pipeline.evaluation.run_scores import score
+from vqa_pipe.pipeline.evaluation.scores import Evaluation
 from vqa_pipe.pipeline.extraction.extract import extract
 from vqa_pipe.pipeline.extraction.result import Extraction
 from vqa_pipe.pipeline.report.inspect import inspect
