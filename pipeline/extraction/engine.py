@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from vqa_pipe.pipeline.encoders.embedder import Embedder
 
 _RECORDED_VERSIONS = ("vqa-pipe", "torch", "torchvision", "timm", "transformers", "av", "pillow", "zarr")
-_SHARED_FRAMES = 12  # the size of the memory that a decoder shares, unless a window is larger
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,10 @@ class EngineSetup:
         return closing(Engine(self))
 
     @property
-    def shared_bytes(self) -> int:
-        """How much memory each decoder shares with the engine."""
+    def largest_array_bytes(self) -> int:
+        """The size of the largest crop, window of crops or passage of speech that a decoder sends."""
         sizes = (
-            max(_SHARED_FRAMES, each.window or 1) * each.preprocess.crop**2 * 3
-            for each, _ in self.streams.values()
-            if each.preprocess
+            (each.window or 1) * each.preprocess.crop**2 * 3 for each, _ in self.streams.values() if each.preprocess
         )
         return max(sizes, default=2 * PASSAGE_SAMPLES)
 
@@ -81,8 +78,9 @@ class Engine:
     """`embedders` has a model for each stream that needs one. If none does, torch is never imported."""
 
     def __init__(self, setup: EngineSetup) -> None:
-        self.cores, self._shared_bytes = setup.cores or task_context().cores or usable_cores(), setup.shared_bytes
-        self._pools = [DecoderPool(self.cores, self._shared_bytes, setup.clips)]  # they start while the models load
+        self.cores = setup.cores or task_context().cores or usable_cores()
+        self._new_pool = partial(DecoderPool, self.cores, setup.largest_array_bytes)
+        self._pools = [self._new_pool(started=setup.clips)]  # they start while the models load
         self._idle_pools, self.streams = self._pools.copy(), list(setup.streams)
         try:
             has_models = any(weights for _, weights in setup.streams.values())
@@ -98,7 +96,7 @@ class Engine:
         try:
             pool = self._idle_pools.pop()
         except IndexError:
-            self._pools.append(pool := DecoderPool(self.cores, self._shared_bytes))
+            self._pools.append(pool := self._new_pool())
         try:
             yield pool
         finally:

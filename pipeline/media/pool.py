@@ -1,22 +1,22 @@
 """Decoders in processes of their own, so that a crash or a hang costs one clip."""
 
-import mmap
 import os
 import queue
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from vqa_pipe.pipeline.media.blocks import Blocks, memory_file
 from vqa_pipe.pipeline.media.worker import Finished, Request
 
 STALL_SECONDS = 60.0  # without any progress; a video may take as long as it needs
@@ -31,21 +31,13 @@ class Arrays:
     labelled: list[tuple[Any, np.ndarray]]
 
 
-def _memory_file() -> IO[bytes]:
-    """Some builds of Python, such as conda's, have no `memfd_create`, even on Linux."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("frames"), "r+b")
-    return tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-
-
 class _Process:
     """A plain subprocess: `multiprocessing` would run the user's script again, and cannot start in a Dask worker."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, largest_array_bytes: int) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, _memory_file() as file:
-            file.truncate(size)
-            self._memory = mmap.mmap(file.fileno(), size)
+        with theirs, memory_file() as file:
+            self._blocks = Blocks(file, largest_array_bytes)
             fds = (theirs.fileno(), file.fileno())
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, (*fds, os.getpid()))],
@@ -60,18 +52,17 @@ class _Process:
 
     def decode(self, request: Request) -> Iterator[Arrays | Finished]:
         try:
-            self.connection.send(request)
+            self.connection.send((request, self._blocks.current))
             while self.connection.poll(STALL_SECONDS):
-                message = self.connection.recv()
-                if isinstance(message, Finished):
-                    yield message
-                    return
-                used_bytes, held = message
-                copied = np.frombuffer(self._memory, np.uint8, used_bytes).copy()
-                self.connection.send(None)
-                labelled = [(label, np.ndarray(shape, dtype, copied, start)) for label, shape, dtype, start in held]
-                if labelled:
+                used_bytes, held, finished = self.connection.recv()
+                block = self._blocks.take(used_bytes)
+                if not finished:
+                    self.connection.send(self._blocks.current)
+                if labelled := [(label, np.ndarray(shape, dtype, block, start)) for label, shape, dtype, start in held]:
                     yield Arrays(request.clip.id, labelled)
+                if finished:
+                    yield finished
+                    return
             self.kill()
             reason = f"hung for {STALL_SECONDS:.0f} s"
         except (EOFError, OSError):
@@ -86,14 +77,11 @@ class _Process:
 
 
 class DecoderPool:
-    """`started` processes start at once, and the rest when needed. All stay for later requests until `close`.
+    """`started` processes start at once, and the rest when needed. All stay for later requests until `close`."""
 
-    Each shares `shared_bytes` of memory with this process, which must hold the largest array that it sends.
-    """
-
-    def __init__(self, size: int, shared_bytes: int, started: int = 0) -> None:
-        self._shared_bytes = shared_bytes
-        self._processes = [_Process(shared_bytes) if number < started else None for number in range(size)]
+    def __init__(self, size: int, largest_array_bytes: int, started: int = 0) -> None:
+        self._start = partial(_Process, largest_array_bytes)
+        self._processes = [self._start() if number < started else None for number in range(size)]
 
     def decode(self, requests: Sequence[Request]) -> Generator[Arrays | Finished | None, None, None]:
         """Each request's arrays and then its end, mixed with others'; None when nothing has come for a while."""
@@ -113,7 +101,7 @@ class DecoderPool:
                         return
                     process = self._processes[number]
                     if process is None or process.popen.poll() is not None:
-                        process = self._processes[number] = _Process(self._shared_bytes)
+                        process = self._processes[number] = self._start()
                     for event in process.decode(request):
                         put(event)
             except BaseException as error:

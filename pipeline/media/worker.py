@@ -52,30 +52,33 @@ class FileState(NamedTuple):
 
 
 class Sender:
-    """Puts arrays in the shared memory, sends their labels, and waits till they are taken."""
+    """Fills a block of the shared memory with arrays, and hands it over to the pool in exchange for another."""
 
-    def __init__(self, connection: Connection, memory: mmap.mmap) -> None:
-        self._connection, self._memory = connection, memory
+    def __init__(self, connection: Connection, memory: memoryview, block: slice) -> None:
+        self._connection, self._memory, self._block = connection, memory, memory[block]
         self._held: list[tuple[Any, tuple[int, ...], str, int]] = []  # each array's label, shape, type and start
         self._used_bytes = 0
         self._sent_at, self._lock = time.monotonic(), threading.RLock()  # any decoding thread may send a heartbeat
 
     def send(self, label: object, array: np.ndarray) -> None:
         with self._lock:
-            if self._used_bytes + array.nbytes > len(self._memory):
-                self.flush()
-            self._memory[self._used_bytes : self._used_bytes + array.nbytes] = array.data.cast("B")
+            if self._used_bytes + array.nbytes > len(self._block):
+                self._flush()
+            self._block[self._used_bytes : self._used_bytes + array.nbytes] = array.data.cast("B")
             self._held.append((label, array.shape, array.dtype.str, self._used_bytes))
             self._used_bytes += array.nbytes
 
     def heartbeat(self) -> None:
         if time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def finish(self, finished: Finished) -> None:
+        self._connection.send((self._used_bytes, self._held, finished))
+
+    def _flush(self) -> None:
         with self._lock:
-            self._connection.send((self._used_bytes, self._held))
-            self._connection.recv()
+            self._connection.send((self._used_bytes, self._held, None))
+            self._block = self._memory[self._connection.recv()]
             self._held, self._used_bytes, self._sent_at = [], 0, time.monotonic()
 
 
@@ -103,13 +106,12 @@ def main(socket_fd: int, memory_fd: int, parent: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     keep_freed_memory()
     import_module("vqa_pipe.pipeline.media.fetch")  # now, while the command is still loading its model
-    connection, memory = Connection(socket_fd), mmap.mmap(memory_fd, 0)
+    connection, memory = Connection(socket_fd), memoryview(mmap.mmap(memory_fd, 0))
     try:
         while True:
-            request = connection.recv()
-            started, sender = time.process_time(), Sender(connection, memory)
+            request, block = connection.recv()
+            started, sender = time.process_time(), Sender(connection, memory, block)
             results = request.run(sender)
-            sender.flush()
-            connection.send(Finished(request.clip.id, results, time.process_time() - started))
+            sender.finish(Finished(request.clip.id, results, time.process_time() - started))
     except (EOFError, OSError):
         sys.exit()

@@ -321,8 +321,3 @@ def test_bad_options_change_nothing(job, options, message):
     with pytest.raises(InputError, match=message):
         job(**options)
     assert not job.out.exists()
-
-
-def test_a_python_without_memfd_create_extracts(job, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    assert counts(job()) == (3, 0, [])

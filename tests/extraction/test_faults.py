@@ -43,19 +43,15 @@ def test_an_interrupt_stops_cleanly(tmp_path, options, number):
     assert 0 < verify(tmp_path).verified < 120
 
 
-def test_a_store_that_cannot_grow_stops_the_run_and_stays_valid(tmp_path, options):
-    options = options | {"frames": 8000, "out": tmp_path}  # a clip is then over a megabyte
-    extract(**options, limit=1)
-    done = subprocess.run(
-        [*COMMAND, "extract", *flags(**options, limit=3)],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6)),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 3
-    assert done.stderr.splitlines()[-1].startswith(f"vqa-pipe: cannot write to {tmp_path}: ")
-    assert (verify(tmp_path).ok, open_store(tmp_path).clip_ids) == (True, ["0.gif"])
-    assert extract(**options, limit=3).extracted == 2
+def test_a_store_that_cannot_grow_stops_the_run_and_stays_valid(tmp_path, options, unbroken):
+    process, _ = start_and_wait_for_a_part(options, tmp_path)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (1000, 1000))
+    _, messages = process.communicate(timeout=60)
+    assert process.returncode == 3
+    assert messages.splitlines()[-1].startswith(f"vqa-pipe: cannot write to {tmp_path}: ")
+    assert verify(tmp_path).ok and 0 < len(open_store(tmp_path).clip_ids) < 120
+    extract(**options, out=tmp_path)
+    assert_same_stores(tmp_path, unbroken)
 
 
 def test_two_writers_at_once(tmp_path, options, unbroken):
@@ -79,7 +75,7 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_clip(tmp_path, monkeypatch, n
     monkeypatch.setattr(pool, "STALL_SECONDS", 4.0)
     make_gif(tmp_path / "long.gif", 200)
     make_gif(tmp_path / "next.gif")
-    preprocess, decoders = Preprocess(8, 8, "bilinear", (), (), False), pool.DecoderPool(1, 2000)
+    preprocess, decoders = Preprocess(8, 8, "bilinear", (), (), False), pool.DecoderPool(1, 3 * 8 * 8)
     streams = {"frames": (SamplingRule(200), preprocess)}
     jobs = [DecodeRequest(str(tmp_path), Clip(name, (name,)), streams, "pyav") for name in ("long.gif", "next.gif")]
     before, struck, results = set(psutil.Process().children()), threading.Event(), {}

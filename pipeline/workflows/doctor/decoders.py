@@ -32,8 +32,8 @@ class DecoderSpeed(TypedDict):
 def measure_decoders(videos: Sequence[Path], cores: int) -> tuple[list[DecoderSpeed], list[np.ndarray]]:
     """The speed on each video, or on made-up ones, and some crops of each."""
     speeds, crops = [], []
-    shared_bytes = _STEPS * 3 * ResNet152.preprocess.crop**2
-    with tempfile.TemporaryDirectory() as folder, closing(DecoderPool(cores, shared_bytes, cores)) as pool:
+    crop_bytes = 3 * ResNet152.preprocess.crop**2
+    with tempfile.TemporaryDirectory() as folder, closing(DecoderPool(cores, crop_bytes, cores)) as pool:
         for path in videos or _made_up(Path(folder)):
             streams = {"frames": (SamplingRule(_STEPS), ResNet152.preprocess)}
             clip = Clip(path.name, (path.name,))
